@@ -1,0 +1,106 @@
+/* Edges between objects.
+ *
+ * The owner's lock covers reading a field and counting the reference that was read. The field's own
+ * reference makes that increment at least 2->3 on a wrapped object, so it never pins. Whatever can
+ * run other code (a first retain, a release, an upgrade) happens outside the lock. */
+#include "core.h"
+
+pobj_field pobj_edge_new(pobj_object *value, bool weak)
+{
+    if (weak)
+        pobj_weak_retain(value);
+    else
+        pobj_retain(value);
+    return (pobj_field){(uintptr_t)value | (weak ? POBJ_WEAK_TAG : 0)};
+}
+
+pobj_field pobj_edge_copy(pobj_field edge)
+{
+    pobj_object *target = pobj_target(edge);
+    if (target && pobj_is_weak(edge))
+        pobj_weak_copy(target);
+    else
+        pobj_retain(target);
+    return edge;
+}
+
+pobj_field pobj_edge_swap(pobj_field *field, pobj_field edge)
+{
+    pobj_field old = *field;
+    *field = edge;
+    /* The mirror may have counted this reference as an edge; now it is the caller's. */
+    if (pobj_target(old) && !pobj_is_weak(old))
+        pobj_touch(pobj_target(old));
+    return old;
+}
+
+pobj_object *pobj_edge_open(pobj_field edge)
+{
+    if (!pobj_is_weak(edge))
+        return pobj_target(edge);
+    pobj_object *object = pobj_upgrade(pobj_target(edge));
+    pobj_edge_drop(edge);
+    return object;
+}
+
+pobj_object *pobj_field_load(pobj_object *owner, pobj_field *field)
+{
+    pobj_lock_take(&owner->lock);
+    pobj_field edge = pobj_edge_copy(*field);
+    pobj_lock_drop(&owner->lock);
+    return pobj_edge_open(edge);
+}
+
+static bool declared_weak(const pobj_object *owner, const pobj_field *field)
+{
+    size_t offset = (size_t)((const char *)field - (const char *)owner);
+    for (size_t i = 0; i < owner->type->field_count; i++)
+        if (owner->type->spec.fields[i].offset == offset)
+            return owner->type->spec.fields[i].weak;
+    pobj_fatal("store to a field that the object's type does not declare", owner);
+}
+
+static pobj_field replace(pobj_object *owner, pobj_field *field, pobj_object *value)
+{
+    pobj_field edge = pobj_edge_new(value, declared_weak(owner, field));
+    pobj_lock_take(&owner->lock);
+    edge = pobj_edge_swap(field, edge);
+    pobj_lock_drop(&owner->lock);
+    return edge;
+}
+
+void pobj_field_store(pobj_object *owner, pobj_field *field, pobj_object *value)
+{
+    pobj_edge_drop(replace(owner, field, value));
+}
+
+pobj_object *pobj_field_exchange(pobj_object *owner, pobj_field *field, pobj_object *value)
+{
+    return pobj_edge_open(replace(owner, field, value));
+}
+
+int pobj_field_compare_exchange(pobj_object *owner, pobj_field *field, pobj_object *expected,
+                                pobj_object *value)
+{
+    pobj_field edge = pobj_edge_new(value, declared_weak(owner, field));
+    pobj_lock_take(&owner->lock);
+    bool matches = pobj_target(*field) == expected;
+    if (matches)
+        edge = pobj_edge_swap(field, edge);
+    pobj_lock_drop(&owner->lock);
+    pobj_edge_drop(edge);
+    return matches;
+}
+
+static void clear_field(pobj_field *field, const char *label, int64_t index, void *arg)
+{
+    (void)label, (void)index;
+    pobj_object *owner = arg;
+    pobj_lock_take(&owner->lock); /* against a census, which finds even garbage */
+    pobj_field old = *field;
+    field->private_ &= POBJ_WEAK_TAG;
+    pobj_lock_drop(&owner->lock);
+    pobj_edge_drop(old);
+}
+
+void pobj_clear(pobj_object *object) { pobj_visit(object, clear_field, object); }

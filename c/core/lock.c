@@ -1,0 +1,50 @@
+/* The spin lock, and what fork() does to it.
+ *
+ * A lock word is zero or the fork epoch in which it was taken. A child starts a new epoch, so it
+ * can tell a holder that did not survive the fork and take its lock over. Writes under an object's
+ * lock are ordered so that every prefix of them leaves a usable object. The registry and the
+ * deferred queue have no such order, so their locks are held across the fork instead.
+ *
+ * A PyMutex would not do: its waiters detach, and can then block on re-attaching. */
+#include "core.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+enum { SPINS_BEFORE_YIELD = 64 };
+
+_Atomic uint32_t pobj_fork_epoch = 1;
+
+void pobj_lock_contended(pobj_lock *lock)
+{
+    uint32_t epoch = atomic_load(&pobj_fork_epoch);
+    for (unsigned spins = 0;; spins++) {
+        uint32_t seen = atomic_load(lock);
+        if (seen != epoch && atomic_compare_exchange_weak(lock, &seen, epoch))
+            return;
+        if (spins >= SPINS_BEFORE_YIELD)
+            sched_yield();
+    }
+}
+
+static void before_fork(void)
+{
+    pobj_deferred_lock(true);
+    pobj_registry_lock_all(true);
+}
+
+static void after_fork(void)
+{
+    pobj_registry_lock_all(false);
+    pobj_deferred_lock(false);
+}
+
+static void after_fork_in_child(void)
+{
+    if (atomic_fetch_add(&pobj_fork_epoch, 1) == UINT32_MAX)
+        atomic_store(&pobj_fork_epoch, 1);
+    pobj_deferred_forget_threads();
+    after_fork();
+}
+
+int pobj_watch_forks(void) { return pthread_atfork(before_fork, after_fork, after_fork_in_child); }

@@ -1,0 +1,126 @@
+/* Every live object, in lists that are sharded by creating thread.
+ *
+ * The collector finds its roots here without walking the Python heap, and the census finds
+ * everything. Objects that may have edges are listed apart, so the others cost a collection
+ * nothing. An object stays listed, and its memory valid, until its destruction ends. */
+#include "core.h"
+
+enum { SHARDS = 64 };
+
+static struct shard {
+    _Alignas(128) pobj_lock lock;
+    pobj_object *newest[2]; /* indexed by "is linked" */
+    size_t length[2];
+    _Atomic size_t counted; /* written under the lock */
+} shards[SHARDS];
+
+static _Atomic uint32_t threads_seen;
+static _Thread_local uint32_t own_shard; /* plus one */
+
+static void insert(struct shard *shard, pobj_object *object, bool linked)
+{
+    object->newer = NULL;
+    object->older = shard->newest[linked];
+    if (object->older)
+        object->older->newer = object;
+    shard->newest[linked] = object;
+    shard->length[linked]++;
+}
+
+static void remove_from(struct shard *shard, pobj_object *object, bool linked)
+{
+    if (object->older)
+        object->older->newer = object->newer;
+    *(object->newer ? &object->newer->older : &shard->newest[linked]) = object->older;
+    shard->length[linked]--;
+}
+
+static void count(struct shard *shard, const pobj_object *object, size_t change)
+{
+    if (!object->type->uncounted) /* release: pairs with the loads in pobj_live_count */
+        atomic_store_explicit(&shard->counted, atomic_load(&shard->counted) + change,
+                              memory_order_release);
+}
+
+static struct shard *lock_shard_of(pobj_object *object)
+{
+    struct shard *shard = &shards[atomic_load(&object->flags) >> POBJ_SHARD_SHIFT];
+    pobj_lock_take(&shard->lock);
+    return shard;
+}
+
+void pobj_register(pobj_object *object, uint32_t flags)
+{
+    uint32_t index = own_shard;
+    if (POBJ_UNLIKELY(!index))
+        own_shard = index = atomic_fetch_add(&threads_seen, 1) % SHARDS + 1;
+    /* Relaxed: the shard's lock publishes the object. */
+    atomic_store_explicit(&object->flags, flags | (index - 1) << POBJ_SHARD_SHIFT,
+                          memory_order_relaxed);
+    struct shard *shard = lock_shard_of(object);
+    insert(shard, object, flags & POBJ_LINKED);
+    count(shard, object, 1);
+    pobj_lock_drop(&shard->lock);
+}
+
+void pobj_unregister(pobj_object *object)
+{
+    struct shard *shard = lock_shard_of(object);
+    remove_from(shard, object, atomic_load(&object->flags) & POBJ_LINKED);
+    count(shard, object, (size_t)-1);
+    pobj_lock_drop(&shard->lock);
+}
+
+void pobj_link(pobj_object *object)
+{
+    struct shard *shard = lock_shard_of(object);
+    if (!(atomic_fetch_or(&object->flags, POBJ_LINKED) & POBJ_LINKED)) {
+        remove_from(shard, object, false);
+        insert(shard, object, true);
+    }
+    pobj_lock_drop(&shard->lock);
+}
+
+size_t pobj_live_count(void)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < SHARDS; i++)
+        total += atomic_load(&shards[i].counted);
+    return total;
+}
+
+int pobj_registry_scan(bool linked_only, bool (*seize)(pobj_object *), pobj_object ***seized,
+                       size_t *found)
+{
+    size_t capacity = *found = 0;
+    *seized = NULL;
+    for (struct shard *shard = shards; shard < shards + SHARDS;) {
+        pobj_lock_take(&shard->lock);
+        size_t needed = *found + shard->length[true] + (linked_only ? 0 : shard->length[false]);
+        if (needed > capacity) {
+            pobj_lock_drop(&shard->lock);
+            capacity = needed + needed / 4 + 64;
+            pobj_object **larger = pobj_alloc(capacity * sizeof *larger);
+            if (!larger)
+                return POBJ_ERR_MEMORY;
+            if (*found)
+                memcpy(larger, *seized, *found * sizeof *larger);
+            free(*seized);
+            *seized = larger;
+            continue;
+        }
+        for (int linked = linked_only; linked < 2; linked++)
+            for (pobj_object *object = shard->newest[linked]; object; object = object->older)
+                if (seize(object))
+                    (*seized)[(*found)++] = object;
+        pobj_lock_drop(&shard->lock);
+        shard++;
+    }
+    return POBJ_OK;
+}
+
+void pobj_registry_lock_all(bool take)
+{
+    for (size_t i = 0; i < SHARDS; i++)
+        (take ? pobj_lock_take : pobj_lock_drop)(&shards[i].lock);
+}

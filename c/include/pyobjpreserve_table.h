@@ -1,0 +1,87 @@
+/* Part of pyobjpreserve.h: the function table through which other modules reach the one copy of
+ * the library. Entries are only ever added, at the end, and each addition raises POBJ_API_VERSION.
+ * The compiler checks this list against the prototypes. */
+#ifndef PYOBJPRESERVE_H
+#error "include pyobjpreserve.h instead"
+#endif
+
+#define POBJ_API_VERSION 1
+#define POBJ_CAPSULE_NAME "pyobjpreserve._runtime._C_API"
+
+/* F(result, how to return it, name, parameters, arguments) */
+#define POBJ_FUNCTIONS_(F)                                                                         \
+    F(pobj_object *, return, unwrap, (struct _object * a), (a))                                    \
+    F(struct _object *, return, wrap, (pobj_object * a), (a))                                      \
+    F(void, , retain, (pobj_object * a), (a))                                                      \
+    F(void, , release, (pobj_object * a), (a))                                                     \
+    F(void, , weak_retain, (pobj_object * a), (a))                                                 \
+    F(void, , weak_release, (pobj_object * a), (a))                                                \
+    F(pobj_object *, return, upgrade, (pobj_object * a), (a))                                      \
+    F(uint64_t, return, word, (const pobj_object *a), (a))                                         \
+    F(size_t, return, live_count, (void), ())                                                      \
+    F(const pobj_type *, return, type_declare, (const pobj_type_spec *a), (a))                     \
+    F(const pobj_type *, return, type_find, (const char *a), (a))                                  \
+    F(const pobj_type *, return, type_of, (const pobj_object *a), (a))                             \
+    F(pobj_object *, return, new, (const pobj_type *a), (a))                                       \
+    F(pobj_object *, return, field_load, (pobj_object * a, pobj_field * b), (a, b))                \
+    F(void, , field_store, (pobj_object * a, pobj_field * b, pobj_object * c), (a, b, c))          \
+    F(pobj_object *, return, field_exchange, (pobj_object * a, pobj_field * b, pobj_object * c),   \
+      (a, b, c))                                                                                   \
+    F(int, return, field_compare_exchange,                                                         \
+      (pobj_object * a, pobj_field * b, pobj_object * c, pobj_object * d), (a, b, c, d))           \
+    F(pobj_object *, return, list_new, (void), ())                                                 \
+    F(int, return, list_append, (pobj_object * a, pobj_object * b), (a, b))                        \
+    F(ptrdiff_t, return, list_size, (pobj_object * a), (a))                                        \
+    F(pobj_object *, return, list_get, (pobj_object * a, ptrdiff_t b), (a, b))                     \
+    F(int, return, list_set, (pobj_object * a, ptrdiff_t b, pobj_object * c), (a, b, c))           \
+    F(pobj_object *, return, list_pop, (pobj_object * a, ptrdiff_t b), (a, b))                     \
+    F(int, return, list_clear, (pobj_object * a), (a))                                             \
+    F(pobj_object *, return, storage_new, (void *a, size_t b, void (*c)(void *, void *), void *d), \
+      (a, b, c, d))                                                                                \
+    F(void *, return, storage_data, (const pobj_object *a), (a))                                   \
+    F(size_t, return, storage_size, (const pobj_object *a), (a))                                   \
+    F(pobj_object *, return, tensor_new,                                                           \
+      (pobj_object * a, int b, int c, const int64_t *d, const int64_t *e, size_t f),               \
+      (a, b, c, d, e, f))                                                                          \
+    F(int, return, tensor_read, (pobj_object * a, pobj_tensor_view * b), (a, b))
+
+#define POBJ_MEMBER_(result, how, name, parameters, arguments) result(*fn_##name) parameters;
+typedef struct pobj_table {
+    /* 0 if the runtime serves this version of the header; else -1 with ImportError. */
+    int (*require)(unsigned version);
+    POBJ_FUNCTIONS_(POBJ_MEMBER_)
+} pobj_table;
+#undef POBJ_MEMBER_
+
+#ifndef POBJ_BUILDING
+
+/* Weak and hidden: all files of one module share it, and no other module sees it. */
+__attribute__((weak, visibility("hidden"))) const pobj_table *pobj_table_ = NULL;
+
+#define POBJ_FORWARD_(result, how, name, parameters, arguments)                                    \
+    static inline result pobj_##name parameters { how pobj_table_->fn_##name arguments; }
+POBJ_FUNCTIONS_(POBJ_FORWARD_)
+#undef POBJ_FORWARD_
+
+#ifndef Py_PYTHON_H
+__attribute__((visibility("default"))) void *PyCapsule_Import(const char *name, int no_block);
+#endif
+
+/* Attached. 0, or -1 with an exception. */
+static inline int pobj_import(void)
+{
+    const pobj_table *table = (const pobj_table *)PyCapsule_Import(POBJ_CAPSULE_NAME, 0);
+    if (!table || table->require(POBJ_API_VERSION) < 0)
+        return -1;
+    pobj_table_ = table;
+    return 0;
+}
+
+/* A cffi module has no initialiser of its own, so join the one that cffi generates. Importing on
+ * first use instead could make a release wait for the interpreter. */
+#ifdef _CFFI_
+#define _cffi_init(name, version, context)                                                         \
+    (pobj_import() < 0 ? NULL : _cffi_init(name, version, context))
+#endif
+
+#endif

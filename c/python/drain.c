@@ -1,0 +1,97 @@
+/* The thread that carries out deferred releases, and drain().
+ *
+ * Py_AddPendingCall would not do: it waits for the main thread, which may be blocked. The thread
+ * polls, so that a release costs no system call, and ends when idle, so that a quiet process has no
+ * extra thread for os.fork() to warn about. */
+#include "runtime.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <time.h>
+
+enum { POLL_NANOSECONDS = 1000000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20 };
+
+static _Atomic bool running;
+static _Thread_local bool is_drain_thread;
+
+static void *drain_thread(void *Py_UNUSED(arg))
+{
+    is_drain_thread = true;
+    for (int idle = 0; gate_is_open(); idle++) {
+        attachment ticket;
+        if (pobj_deferred_pending() && attach(&ticket)) {
+            pobj_deferred_run(gate_is_open);
+            detach(&ticket);
+            idle = 0;
+        } else if (idle >= IDLE_POLLS) {
+            /* Resign first, then look: pobj_defer pushes first, then looks at `running`. */
+            atomic_store(&running, false);
+            if (!pobj_deferred_pending() || Py_IsFinalizing() || atomic_exchange(&running, true))
+                break;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = POLL_NANOSECONDS}, NULL);
+    }
+    return NULL;
+}
+
+static POBJ_COLD bool start_thread(void)
+{
+    pthread_attr_t attributes;
+    if (pthread_attr_init(&attributes) != 0)
+        return false;
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES); /* it runs finalizers */
+    /* The process's signals are for the program's own threads; faults stay deliverable. */
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    pthread_t thread;
+    bool started = pthread_create(&thread, &attributes, drain_thread, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return started;
+}
+
+void drain_wake(void)
+{
+    if (atomic_load(&running) || !gate_is_open() || atomic_exchange(&running, true))
+        return;
+    if (!start_thread()) /* the next release, collection or drain() will do the work */
+        atomic_store(&running, false);
+}
+
+static void after_fork_in_child(void) { atomic_store(&running, is_drain_thread); }
+
+int drain_setup(void)
+{
+    if (pthread_atfork(NULL, NULL, after_fork_in_child) == 0)
+        return 0;
+    PyErr_NoMemory();
+    return -1;
+}
+
+static PyObject *drain(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs)
+{
+    static char *keywords[] = {"timeout", NULL};
+    double timeout = 2.0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|d:drain", keywords, &timeout))
+        return NULL;
+    if (!(timeout >= 0))
+        return PyErr_Format(PyExc_ValueError, "drain() needs a timeout of zero seconds or more");
+    if (!gate_is_open())
+        Py_RETURN_FALSE;
+    int settled = wait_until(pobj_deferred_settled, pobj_deferred_run(gate_is_open), timeout);
+    return settled < 0 ? NULL : PyBool_FromLong(settled);
+}
+
+PyMethodDef drain_functions[] = {
+    {"drain", AS_METHOD(drain), METH_VARARGS | METH_KEYWORDS,
+     "drain(timeout=2.0)\n--\n\n"
+     "Finish the releases that detached threads have deferred.\n\n"
+     "Waits up to timeout seconds for those that another thread has begun, and returns whether\n"
+     "all are finished."},
+    {0},
+};

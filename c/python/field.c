@@ -1,0 +1,145 @@
+/* The Field and WeakField descriptors. */
+#include "runtime.h"
+
+typedef struct {
+    PyObject_HEAD
+    bool weak;
+    uint64_t key;          /* in the owner's keyed table, if declared in Python */
+    const pobj_type *type; /* else the native type that declares it, */
+    size_t offset;         /* and where */
+    _Atomic(PyObject *) name;
+} Field;
+
+static PyObject *field_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+{
+    static _Atomic uint64_t keys;
+    if (args && (PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs))))
+        return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
+    Field *field = (Field *)PyType_GenericAlloc(cls, 0);
+    if (!field)
+        return NULL;
+    field->weak = cls == &WeakField_Type;
+    field->key = atomic_fetch_add(&keys, 1) + 1;
+#if PY_VERSION_HEX >= 0x030E0000
+    /* Or every thread that uses the attribute would write to this one count. */
+    PyUnstable_Object_EnableDeferredRefcount((PyObject *)field);
+#endif
+    return (PyObject *)field;
+}
+
+PyObject *declared_field_descriptor(const pobj_type *type, size_t index)
+{
+    const pobj_field_spec *spec = &type->spec.fields[index];
+    Field *field = (Field *)field_new(spec->weak ? &WeakField_Type : &Field_Type, NULL, NULL);
+    if (!field)
+        return NULL;
+    field->type = type;
+    field->offset = spec->offset;
+    if (!(field->name = PyUnicode_FromString(spec->name)))
+        Py_CLEAR(field);
+    return (PyObject *)field;
+}
+
+static pobj_object *owner_of(Field *field, PyObject *instance)
+{
+    const char *what = "a class with a Field or WeakField";
+    return field->type ? native_typed(instance, field->type, what) : native_checked(instance, what);
+}
+
+static PyObject *field_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(cls))
+{
+    Field *field = (Field *)self;
+    if (!instance)
+        return Py_NewRef(self);
+    pobj_object *owner = owner_of(field, instance);
+    if (!owner)
+        return NULL;
+    if (field->type)
+        return read_field(owner, (pobj_field *)((char *)owner + field->offset));
+    pobj_field copy;
+    pobj_lock_take(&owner->lock);
+    PyObject *value = peek_field(pobj_keyed_find(owner, field->key), &copy);
+    pobj_lock_drop(&owner->lock);
+    return value ? value : wrap_edge(copy);
+}
+
+static int field_set(PyObject *self, PyObject *instance, PyObject *value)
+{
+    Field *field = (Field *)self;
+    pobj_object *owner = owner_of(field, instance), *target = NULL;
+    if (!owner)
+        return -1;
+    if (value && value != Py_None) {
+        if (!PyObject_TypeCheck(value, &Wrapper_Type)) {
+            PyErr_Format(PyExc_TypeError, "%s.%V holds a pyobjpreserve.Object or None, not %s",
+                         Py_TYPE(instance)->tp_name, atomic_load(&field->name), "<field>",
+                         Py_TYPE(value)->tp_name);
+            return -1;
+        }
+        target = native_of(value);
+    }
+    if (field->type) {
+        pobj_field_store(owner, (pobj_field *)((char *)owner + field->offset), target);
+    } else if (pobj_keyed_store(owner, field->key, target, field->weak) != POBJ_OK) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    return 0;
+}
+
+static PyObject *field_set_name(PyObject *self, PyObject *args)
+{
+    PyObject *owner, *given, *unnamed = NULL;
+    if (!PyArg_ParseTuple(args, "OU:__set_name__", &owner, &given))
+        return NULL;
+    PyObject *name = PyUnicode_FromObject(given); /* exactly a str, so it can be in no cycle */
+    if (!name)
+        return NULL;
+    if (!atomic_compare_exchange_strong(&((Field *)self)->name, &unnamed, name))
+        Py_DECREF(name);
+    Py_RETURN_NONE;
+}
+
+static PyObject *field_repr(PyObject *self)
+{
+    return PyUnicode_FromFormat("<%s %V>", Py_TYPE(self)->tp_name,
+                                atomic_load(&((Field *)self)->name), "(unnamed)");
+}
+
+/* Fields are collected objects only because deferred counting needs that. */
+static int field_traverse(PyObject *Py_UNUSED(self), visitproc Py_UNUSED(visit),
+                          void *Py_UNUSED(arg))
+{
+    return 0;
+}
+
+static void field_dealloc(PyObject *self)
+{
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(atomic_load(&((Field *)self)->name));
+    PyObject_GC_Del(self);
+}
+
+static PyMethodDef field_methods[] = {
+    {"__set_name__", field_set_name, METH_VARARGS, NULL},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
+    {0},
+};
+
+static PyMemberDef field_members[] = {
+    {"_key", Py_T_ULONGLONG, offsetof(Field, key), Py_READONLY, NULL},
+    {0},
+};
+
+#define FIELD_TYPE(name, doc)                                                                      \
+    {PyVarObject_HEAD_INIT(NULL, 0)                                                                \
+     .tp_name = name, .tp_doc = doc, .tp_basicsize = sizeof(Field),                                \
+     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, .tp_new = field_new,                     \
+     .tp_descr_get = field_get, .tp_descr_set = field_set, .tp_repr = field_repr,                  \
+     .tp_methods = field_methods, .tp_members = field_members, .tp_traverse = field_traverse,      \
+     .tp_dealloc = field_dealloc}
+
+PyTypeObject Field_Type = FIELD_TYPE(
+    "pyobjpreserve.Field", "A native strong edge: an Object or None, read and replaced atomically.");
+PyTypeObject WeakField_Type = FIELD_TYPE(
+    "pyobjpreserve.WeakField", "A native weak edge: it reads None once its target is gone.");

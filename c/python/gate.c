@@ -1,0 +1,99 @@
+/* How a detached thread gets into the interpreter, and why it cannot at exit.
+ *
+ * Attaching to an interpreter that is being torn down crashes or hangs. Every attach goes through
+ * a gate, which an atexit hook closes before waiting for the threads inside. From then on a
+ * detached release that would cross 2->1 leaks, and an upgrade that must attach fails. */
+#include "runtime.h"
+
+#include <pthread.h>
+#include <time.h>
+
+/* A thread still inside after this long is in a finalizer that blocks. It is then no different
+ * from a daemon thread, which CPython stops by itself. */
+#define EXIT_WAIT_SECONDS 2.0
+
+static _Atomic bool closed;
+static _Atomic size_t inside;
+static _Thread_local size_t own_entries;
+
+bool gate_is_open(void) { return !atomic_load(&closed); }
+
+bool attach(attachment *ticket)
+{
+    ticket->entered = !is_attached();
+    if (!ticket->entered)
+        return true;
+    if (!gate_is_open())
+        return false;
+    /* Count first, then look: close_gate does the two in the other order. */
+    atomic_fetch_add(&inside, 1);
+    if (!gate_is_open() || Py_IsFinalizing()) {
+        atomic_fetch_sub(&inside, 1);
+        return false;
+    }
+    own_entries++;
+    ticket->state = PyGILState_Ensure();
+    return true;
+}
+
+void detach(attachment *ticket)
+{
+    if (!ticket->entered)
+        return;
+    PyGILState_Release(ticket->state);
+    own_entries--;
+    atomic_fetch_sub(&inside, 1);
+}
+
+int wait_until(bool (*done)(uint64_t), uint64_t arg, double seconds)
+{
+    PyTime_t start, now;
+    PyTime_MonotonicRaw(&start);
+    while (!done(arg)) {
+        PyTime_MonotonicRaw(&now);
+        if (PyTime_AsSecondsDouble(now - start) >= seconds)
+            return 0;
+        Py_BEGIN_ALLOW_THREADS
+        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        Py_END_ALLOW_THREADS
+        if (PyErr_CheckSignals() < 0)
+            return -1;
+    }
+    return 1;
+}
+
+static bool others_have_left(uint64_t own) { return atomic_load(&inside) <= own; }
+
+static PyObject *close_gate(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ignored))
+{
+    pobj_deferred_run(gate_is_open);
+    atomic_store(&closed, true);
+    if (wait_until(others_have_left, own_entries, EXIT_WAIT_SECONDS) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static void after_fork_in_child(void) { atomic_store(&inside, own_entries); }
+
+int register_callback(const char *module, const char *owner, const char *method,
+                      PyMethodDef *function)
+{
+    PyObject *target = PyImport_ImportModule(module);
+    if (target && owner)
+        Py_SETREF(target, PyObject_GetAttrString(target, owner));
+    PyObject *result =
+        target ? PyObject_CallMethod(target, method, "N", PyCFunction_New(function, NULL)) : NULL;
+    Py_XDECREF(target);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+int gate_setup(void)
+{
+    static PyMethodDef hook = {"pyobjpreserve_close_gate", close_gate, METH_NOARGS, NULL};
+    if (pobj_watch_forks() != 0 || pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    return register_callback("atexit", NULL, "register", &hook);
+}

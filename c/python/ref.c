@@ -1,0 +1,111 @@
+/* Ref and WeakRef: one native reference each, held from Python.
+ *
+ * A Ref is itself the wrapper of an uncounted native object with one field, so that the collector
+ * sees cycles through it as through any other edge. */
+#include "runtime.h"
+
+typedef struct {
+    pobj_object head;
+    pobj_field target;
+} holder;
+
+static const pobj_field_spec holder_fields[] = {POBJ_FIELD(holder, target)};
+
+static pobj_type holder_type = {
+    .spec = {.name = "pyobjpreserve.Ref", .size = sizeof(holder), .fields = holder_fields},
+    .field_count = 1,
+    .uncounted = true,
+};
+
+static pobj_object *parse_target(PyObject *args, PyObject *kwargs, const char *format)
+{
+    static char *keywords[] = {"obj", NULL};
+    PyObject *value;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, format, keywords, &value))
+        return NULL;
+    return native_checked(value, strchr(format, ':') + 1);
+}
+
+static PyObject *ref_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+{
+    pobj_object *target = parse_target(args, kwargs, "O:Ref");
+    if (!target)
+        return NULL;
+    holder *self = (holder *)pobj_construct(&holder_type);
+    if (!self)
+        return PyErr_NoMemory();
+    self->target = pobj_edge_new(target, false);
+    return wrap_newborn(cls, &self->head, 0);
+}
+
+static PyObject *ref_get(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    return read_field(native_of(self), &((holder *)native_of(self))->target);
+}
+
+static PyObject *ref_reset(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    pobj_field_store(native_of(self), &((holder *)native_of(self))->target, NULL);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef ref_methods[] = {
+    {"get", ref_get, METH_NOARGS, "get($self, /)\n--\n\nThe object, or None after reset()."},
+    {"reset", ref_reset, METH_NOARGS, "reset($self, /)\n--\n\nDrop the reference."},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
+    {0},
+};
+
+PyTypeObject Ref_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.Ref",
+    .tp_doc = "Ref(obj)\n--\n\nOne native strong reference.",
+    .tp_basicsize = sizeof(Wrapper),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = ref_new,
+    .tp_methods = ref_methods,
+    .tp_traverse = wrapper_traverse,
+    .tp_dealloc = wrapper_dealloc,
+};
+
+typedef struct {
+    PyObject_HEAD
+    pobj_object *target;
+} WeakRef;
+
+static PyObject *weakref_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+{
+    pobj_object *target = parse_target(args, kwargs, "O:WeakRef");
+    WeakRef *self = target ? PyObject_New(WeakRef, cls) : NULL;
+    if (self)
+        pobj_weak_retain(self->target = target);
+    return (PyObject *)self;
+}
+
+static PyObject *weakref_lock(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    return wrap_owned(pobj_upgrade(((WeakRef *)self)->target));
+}
+
+static void weakref_dealloc(PyObject *self)
+{
+    pobj_weak_release(((WeakRef *)self)->target);
+    PyObject_Free(self);
+}
+
+static PyMethodDef weakref_methods[] = {
+    {"lock", weakref_lock, METH_NOARGS, "lock($self, /)\n--\n\nThe object, or None if it is gone."},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
+    {0},
+};
+
+PyTypeObject WeakRef_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.WeakRef",
+    .tp_doc = "WeakRef(obj)\n--\n\nOne native weak reference.",
+    .tp_basicsize = sizeof(WeakRef),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = weakref_new,
+    .tp_methods = weakref_methods,
+    .tp_dealloc = weakref_dealloc,
+};

@@ -1,0 +1,124 @@
+/* The private interface of the extension module. Everything here needs an attached thread unless
+ * it says otherwise. */
+#ifndef POBJ_RUNTIME_H
+#define POBJ_RUNTIME_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../core/core.h"
+
+/* For PyMethodDef entries whose function has another signature than PyCFunction. */
+#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* ---- wrapper.c ---- */
+
+typedef struct {
+    PyObject_HEAD
+    pobj_object *native; /* owns the wrapper's strong reference; never NULL */
+    PyObject *dict;
+    PyObject *proxy; /* during a collection; see mirror.c */
+} Wrapper;
+
+extern PyTypeObject Wrapper_Type;
+
+static inline pobj_object *native_of(PyObject *wrapper) { return ((Wrapper *)wrapper)->native; }
+
+/* Borrowed from the wrapper. NULL with TypeError if value is not an Object; `what` says who asks. */
+pobj_object *native_checked(PyObject *value, const char *what);
+/* Like native_checked, for a value that must be of one native type. */
+pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what);
+/* Publishes an object from pobj_allocate together with its wrapper. Takes it over on failure too. */
+PyObject *wrap_newborn(PyTypeObject *cls, pobj_object *object, uint32_t flags);
+/* Wraps an owned reference and releases it. None for NULL. */
+PyObject *wrap_owned(pobj_object *object);
+/* Under the owner's lock. The wrapper of a strong edge's target if that takes no more than an
+ * incref, or None if the field is missing or empty; else NULL, and *copy is for wrap_edge. */
+PyObject *peek_field(const pobj_field *field, pobj_field *copy);
+
+static inline PyObject *wrap_edge(pobj_field edge) { return wrap_owned(pobj_edge_open(edge)); }
+
+/* The field's value as a Python object. */
+PyObject *read_field(pobj_object *owner, pobj_field *field);
+/* For pobj_registry_scan: adds a strong reference unless the object or its wrapper is dying. */
+bool seize(pobj_object *object);
+void wrapper_dealloc(PyObject *self);
+int wrapper_traverse(PyObject *self, visitproc visit, void *arg);
+
+/* ---- classes.c ---- */
+
+extern PyTypeObject NativeType_Type;
+extern PyMethodDef class_functions[];
+int classes_setup(void);
+/* The native type that cls creates. */
+const pobj_type *native_type_of_class(PyTypeObject *cls);
+/* Borrowed for the life of the process. NULL with an exception. May import a module. */
+PyTypeObject *class_of_native_type(const pobj_type *type);
+
+/* ---- field.c, reflist.c, ref.c ---- */
+
+extern PyTypeObject Field_Type, WeakField_Type, ListBase_Type, Ref_Type, WeakRef_Type;
+/* The descriptor of one of a native type's declared fields. */
+PyObject *declared_field_descriptor(const pobj_type *type, size_t index);
+
+/* ---- refcount.c ---- */
+
+int refcount_setup(void);
+bool refcount_merges(void);
+/* For a wrapper that was just allocated. */
+void refcount_prepare(PyObject *wrapper);
+/* Lets whichever thread drops an object last free it, if this thread created it. */
+void refcount_unbias(PyObject *object);
+/* Keeps an object for the life of the process, where possible with no counting at all. */
+void refcount_keep_forever(PyObject *object);
+/* Increfs a wrapper unless it is being freed. The caller keeps its memory valid. */
+bool refcount_try_incref(PyObject *wrapper);
+/* Whether the caller's is the only reference. */
+bool refcount_is_unique(PyObject *object);
+/* The core's hooks of the same name. */
+bool host_pin(void *wrapper);
+void host_unpin(void *wrapper);
+
+/* ---- gate.c: any thread ---- */
+
+typedef struct {
+    bool entered;
+    PyGILState_STATE state;
+} attachment;
+
+static inline bool is_attached(void) { return PyThreadState_GetUnchecked() != NULL; }
+
+/* False if the thread is detached and the interpreter is exiting. Else call detach() later. */
+bool attach(attachment *ticket);
+void detach(attachment *ticket);
+bool gate_is_open(void);
+/* Attached. Polls with the thread detached. 1 once done, 0 on timeout, -1 if a signal raised. */
+int wait_until(bool (*done)(uint64_t), uint64_t arg, double seconds);
+int gate_setup(void);
+/* Calls module.owner.method(function), or module.method(function) if owner is NULL. */
+int register_callback(const char *module, const char *owner, const char *method,
+                      PyMethodDef *function);
+
+/* ---- drain.c ---- */
+
+extern PyMethodDef drain_functions[];
+void drain_wake(void); /* any thread */
+int drain_setup(void);
+
+/* ---- upgrade.c ---- */
+
+void host_make_weakref(pobj_object *object);
+bool host_revive(pobj_object *object); /* any thread */
+
+/* ---- mirror.c ---- */
+
+int mirror_setup(void);
+bool mirror_condemned(pobj_object *object); /* any thread */
+/* The count word without the mirror's own reference. */
+uint64_t mirror_free_word(pobj_object *object);
+
+/* ---- census.c ---- */
+
+extern PyMethodDef census_functions[];
+
+#endif

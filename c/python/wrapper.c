@@ -1,0 +1,185 @@
+/* The base of every wrapper, and the way from a native object to its one wrapper.
+ *
+ * The native object is given up only in the base tp_dealloc, after subtype_dealloc has run __del__,
+ * so resurrection, __slots__ and __class__ assignment need no code here.
+ *
+ * The base has the __dict__, so that a long chain of attributes is freed on the core's bounded
+ * path. It has no weak reference list: Object adds that, so that subtype_dealloc clears weakrefs
+ * before slots. On free-threaded builds a weakref that outlived __del__ could otherwise hand the
+ * dying wrapper to a slot value's finalizer. */
+#include "runtime.h"
+
+pobj_object *native_checked(PyObject *value, const char *what)
+{
+    if (value && PyObject_TypeCheck(value, &Wrapper_Type))
+        return native_of(value);
+    PyErr_Format(PyExc_TypeError, "%s needs a pyobjpreserve.Object, not %s", what,
+                 value ? Py_TYPE(value)->tp_name : "NULL");
+    return NULL;
+}
+
+pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what)
+{
+    if (PyObject_TypeCheck(value, &Wrapper_Type) && native_of(value)->type == type)
+        return native_of(value);
+    PyErr_Format(PyExc_TypeError, "%s needs a native %s, and this %s is not one", what,
+                 type->spec.name, Py_TYPE(value)->tp_name);
+    return NULL;
+}
+
+static PyObject *allocate_wrapper(PyTypeObject *cls, pobj_object *object)
+{
+    PyObject *wrapper = PyType_GenericAlloc(cls, 0);
+    if (wrapper) {
+        ((Wrapper *)wrapper)->native = object;
+        refcount_prepare(wrapper);
+    }
+    return wrapper;
+}
+
+PyObject *wrap_newborn(PyTypeObject *cls, pobj_object *object, uint32_t flags)
+{
+    PyObject *wrapper = allocate_wrapper(cls, object);
+    pobj_publish(object, wrapper, flags);
+    if (!wrapper)
+        pobj_release(object);
+    return wrapper;
+}
+
+PyObject *pobj_wrap(pobj_object *object)
+{
+    if (!object) {
+        PyErr_SetString(PyExc_ValueError, "pobj_wrap() needs an object, not NULL");
+        return NULL;
+    }
+    uint64_t word = atomic_load(&object->word);
+    if (word & POBJ_WRAPPED)
+        return Py_NewRef(atomic_load(&object->wrapper));
+    if (!POBJ_STRONG(word)) {
+        PyErr_SetString(PyExc_ReferenceError, "pobj_wrap() was given a destroyed object");
+        return NULL;
+    }
+    PyTypeObject *cls = class_of_native_type(object->type);
+    PyObject *fresh = cls ? allocate_wrapper(cls, object) : NULL;
+    if (!fresh)
+        return NULL;
+    PyObject *wrapper = pobj_adopt(object, fresh); /* fresh's first reference is the pin */
+    if (wrapper != fresh) {
+        /* Another thread won. No code has seen the loser: free it without running __del__. */
+        PyObject_GC_UnTrack(fresh);
+        PyObject_GC_Del(fresh);
+        Py_DECREF(cls);
+    }
+    return Py_NewRef(wrapper);
+}
+
+pobj_object *pobj_unwrap(PyObject *wrapper)
+{
+    pobj_object *object = native_checked(wrapper, "pobj_unwrap()");
+    pobj_retain(object);
+    return object;
+}
+
+PyObject *wrap_owned(pobj_object *object)
+{
+    if (!object)
+        Py_RETURN_NONE;
+    PyObject *wrapper = pobj_wrap(object);
+    pobj_release(object);
+    return wrapper;
+}
+
+PyObject *peek_field(const pobj_field *field, pobj_field *copy)
+{
+    pobj_object *target = field ? pobj_target(*field) : NULL;
+    if (!target)
+        Py_RETURN_NONE;
+    /* The edge keeps the pin. No touch is needed: the collector sees a Python reference. */
+    if (!pobj_is_weak(*field) && (atomic_load(&target->word) & POBJ_WRAPPED))
+        return Py_NewRef(atomic_load(&target->wrapper));
+    *copy = pobj_edge_copy(*field);
+    return NULL;
+}
+
+PyObject *read_field(pobj_object *owner, pobj_field *field)
+{
+    pobj_field copy;
+    pobj_lock_take(&owner->lock);
+    PyObject *value = peek_field(field, &copy);
+    pobj_lock_drop(&owner->lock);
+    return value ? value : wrap_edge(copy);
+}
+
+bool seize(pobj_object *object)
+{
+    uint64_t word = pobj_try_retain(object);
+    if (!pobj_wrapper_only(word))
+        return pobj_shareable(word);
+    pobj_lock_take(&object->lock); /* holds up pobj_disown, so the wrapper's memory stays */
+    PyObject *wrapper =
+        atomic_load(&object->word) & POBJ_WRAPPED ? atomic_load(&object->wrapper) : NULL;
+    bool alive = wrapper && refcount_try_incref(wrapper);
+    pobj_lock_drop(&object->lock);
+    if (alive) {
+        pobj_retain(object);
+        Py_DECREF(wrapper); /* not the last: it is pinned now */
+    }
+    return alive;
+}
+
+static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+{
+    if ((PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs))) &&
+        cls->tp_init == PyBaseObject_Type.tp_init && cls->tp_new == wrapper_new)
+        return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
+    if (cls->tp_flags & Py_TPFLAGS_IS_ABSTRACT)
+        return PyErr_Format(PyExc_TypeError, "Can't instantiate abstract class %s", cls->tp_name);
+    const pobj_type *type = native_type_of_class(cls);
+    pobj_object *object = pobj_construct(type);
+    if (object)
+        return wrap_newborn(cls, object, 0);
+    if (!type->spec.init)
+        return PyErr_NoMemory();
+    if (!PyErr_Occurred())
+        PyErr_Format(PyExc_MemoryError, "could not allocate or initialise a native %s",
+                     type->spec.name);
+    return NULL;
+}
+
+int wrapper_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Py_VISIT(((Wrapper *)self)->dict);
+    Py_VISIT(((Wrapper *)self)->proxy);
+    return 0;
+}
+
+static int wrapper_clear(PyObject *self)
+{
+    Py_CLEAR(((Wrapper *)self)->dict);
+    return 0;
+}
+
+void wrapper_dealloc(PyObject *self)
+{
+    PyObject_GC_UnTrack(self);
+    pobj_disown(native_of(self), ((Wrapper *)self)->dict);
+    PyObject_GC_Del(self);
+}
+
+static PyGetSetDef wrapper_getset[] = {
+    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
+    {0},
+};
+
+PyTypeObject Wrapper_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve._runtime.Wrapper",
+    .tp_basicsize = sizeof(Wrapper),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_dictoffset = offsetof(Wrapper, dict),
+    .tp_getset = wrapper_getset,
+    .tp_new = wrapper_new,
+    .tp_traverse = wrapper_traverse,
+    .tp_clear = wrapper_clear,
+    .tp_dealloc = wrapper_dealloc,
+};

@@ -1,0 +1,178 @@
+/* Creating and reading storages and tensors from any thread. */
+#include "tensor.h"
+
+static void delete_buffer(pobj_object *object)
+{
+    pobj_storage *storage = (pobj_storage *)object;
+    if (storage->deleter)
+        storage->deleter(storage->data, storage->context);
+}
+
+pobj_type pobj_storage_type = {
+    .spec = {.name = "pyobjpreserve.Storage",
+             .size = sizeof(pobj_storage),
+             .destroy = delete_buffer,
+             .module = "pyobjpreserve.tensor"},
+};
+
+static int number_tensor(pobj_object *object)
+{
+    ((pobj_tensor *)object)->serial = pobj_next_serial();
+    return 0;
+}
+
+static void drop_geometry(pobj_object *object)
+{
+    pobj_tensor *tensor = (pobj_tensor *)object;
+    pobj_geometry *geometry = atomic_load(&tensor->geometry);
+    if (geometry && geometry->layout)
+        pobj_host.unpin(geometry->layout);
+    if (tensor->own_geometry)
+        free(geometry);
+}
+
+static const pobj_field_spec tensor_fields[] = {
+    POBJ_FIELD(pobj_tensor, storage),
+    POBJ_FIELD(pobj_tensor, grad),
+    POBJ_FIELD(pobj_tensor, grad_fn),
+};
+
+pobj_type pobj_tensor_type = {
+    .spec = {.name = "pyobjpreserve.Tensor",
+             .size = sizeof(pobj_tensor),
+             .fields = tensor_fields,
+             .init = number_tensor,
+             .module = "pyobjpreserve.tensor"},
+    .field_count = sizeof tensor_fields / sizeof *tensor_fields,
+    .dispose = drop_geometry,
+    .private_fields = true,
+};
+
+uint64_t pobj_next_serial(void)
+{
+    static _Atomic uint64_t ranges;
+    static _Thread_local uint64_t next;
+    uint64_t serial = next;
+    if (POBJ_UNLIKELY(serial % ((uint64_t)1 << POBJ_SERIAL_BITS) == 0))
+        serial = atomic_fetch_add(&ranges, 1) << POBJ_SERIAL_BITS;
+    next = serial + 1;
+    return serial;
+}
+
+size_t pobj_itemsize(int dtype)
+{
+    static const uint8_t sizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, sizeof(long double), 8, 16};
+    unsigned code = (unsigned)dtype & ~(unsigned)POBJ_SWAPPED;
+    return code < sizeof sizes ? sizes[code] : 0;
+}
+
+bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
+                 int64_t *low, int64_t *high)
+{
+    *low = *high = 0;
+    for (int i = 0; i < ndim; i++)
+        if (shape[i] == 0)
+            return true;
+    *high = (int64_t)itemsize;
+    for (int i = 0; i < ndim; i++) {
+        int64_t reach, *end = strides[i] < 0 ? low : high;
+        if (__builtin_mul_overflow(shape[i] - 1, strides[i], &reach) ||
+            __builtin_add_overflow(*end, reach, end))
+            return false;
+    }
+    return *low != INT64_MIN;
+}
+
+pobj_object *pobj_storage_new(void *data, size_t nbytes, void (*deleter)(void *, void *),
+                              void *context)
+{
+    if ((!data && nbytes) || nbytes > PTRDIFF_MAX)
+        return NULL;
+    pobj_storage *storage = (pobj_storage *)pobj_allocate(&pobj_storage_type, sizeof *storage);
+    if (!storage)
+        return NULL;
+    storage->data = data;
+    storage->nbytes = nbytes;
+    storage->deleter = deleter;
+    storage->context = context;
+    pobj_publish(&storage->head, NULL, 0);
+    return &storage->head;
+}
+
+void *pobj_storage_data(const pobj_object *object)
+{
+    return pobj_type_of(object) == &pobj_storage_type ? ((const pobj_storage *)object)->data : NULL;
+}
+
+size_t pobj_storage_size(const pobj_object *object)
+{
+    return pobj_type_of(object) == &pobj_storage_type ? ((const pobj_storage *)object)->nbytes : 0;
+}
+
+pobj_tensor *pobj_tensor_allocate(int ndim)
+{
+    size_t size = sizeof(pobj_tensor) + pobj_geometry_size((size_t)ndim);
+    pobj_tensor *tensor = (pobj_tensor *)pobj_allocate(&pobj_tensor_type, size);
+    if (tensor) {
+        tensor->serial = pobj_next_serial();
+        atomic_init(&tensor->geometry, (pobj_geometry *)(tensor + 1));
+    }
+    return tensor;
+}
+
+pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim, const int64_t *shape,
+                             const int64_t *strides, size_t offset)
+{
+    size_t itemsize = pobj_itemsize(dtype), nbytes = pobj_storage_size(storage);
+    if (pobj_type_of(storage) != &pobj_storage_type || !itemsize || ndim < 0 ||
+        ndim > POBJ_MAX_DIMS || (ndim && !shape) || offset > nbytes)
+        return NULL;
+    int64_t packed[POBJ_MAX_DIMS], step = (int64_t)itemsize, low, high;
+    for (int i = ndim - 1; i >= 0; i--) {
+        packed[i] = step;
+        if (shape[i] < 0 || __builtin_mul_overflow(step, shape[i] ? shape[i] : 1, &step))
+            return NULL;
+    }
+    if (!strides)
+        strides = packed;
+    if (!pobj_extent(itemsize, ndim, shape, strides, &low, &high) || (uint64_t)-low > offset ||
+        (uint64_t)high > nbytes - offset)
+        return NULL;
+
+    pobj_tensor *tensor = pobj_tensor_allocate(ndim);
+    if (!tensor)
+        return NULL;
+    pobj_geometry *geometry = atomic_load(&tensor->geometry);
+    *geometry = (pobj_geometry){.offset = offset, .dtype = (uint8_t)dtype, .ndim = (uint8_t)ndim};
+    for (int i = 0; i < ndim; i++) {
+        geometry->dims[i] = shape[i];
+        geometry->dims[ndim + i] = strides[i];
+    }
+    tensor->storage = pobj_edge_new(storage, false);
+    tensor->rewrites = atomic_load(&((pobj_storage *)storage)->rewrites);
+    pobj_publish(&tensor->head, NULL, 0);
+    return &tensor->head;
+}
+
+int pobj_tensor_read(pobj_object *object, pobj_tensor_view *view)
+{
+    if (view)
+        view->storage = NULL;
+    if (!view || pobj_type_of(object) != &pobj_tensor_type)
+        return POBJ_ERR_TYPE;
+    pobj_tensor *tensor = (pobj_tensor *)object;
+    view->storage = pobj_field_load(object, &tensor->storage);
+    if (!view->storage)
+        return POBJ_ERR_RELEASED;
+    const pobj_storage *storage = (pobj_storage *)view->storage;
+    const pobj_geometry *geometry = atomic_load(&tensor->geometry);
+    view->data = storage->data ? storage->data + geometry->offset : NULL;
+    view->dtype = geometry->dtype;
+    view->readonly = storage->readonly;
+    view->ndim = geometry->ndim;
+    for (int i = 0; i < view->ndim; i++) {
+        view->shape[i] = geometry->dims[i];
+        view->strides[i] = geometry->dims[view->ndim + i];
+    }
+    return POBJ_OK;
+}

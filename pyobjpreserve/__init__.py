@@ -1,0 +1,20 @@
+"""Python wrappers that live exactly as long as either Python or native code needs them."""
+
+from ._include import get_include
+from ._object import Object, RefList, counts
+from ._runtime import Field, Ref, WeakField, WeakRef, drain, live_count
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Field",
+    "Object",
+    "Ref",
+    "RefList",
+    "WeakField",
+    "WeakRef",
+    "counts",
+    "drain",
+    "get_include",
+    "live_count",
+]

@@ -1,0 +1,80 @@
+"""The Python classes of the runtime's own native types."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import _runtime
+
+
+class Object(_runtime.Wrapper):
+    """The base of every wrapper.
+
+    An instance keeps its identity, class, attributes and weakrefs for as long as either Python or
+    native code holds it. ``class Job(Object, native="jobs.Job")`` ties a class to a type that C code
+    has declared: objects born in C wrap as that class, and its fields become attributes.
+    """
+
+    __module__ = "pyobjpreserve"
+    __slots__ = ("__weakref__",)
+
+    def __init_subclass__(cls, native: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        names = {vars(base).get("__native_name__") for base in cls.__mro__[1:]} | {native}
+        names.discard(None)
+        if len(names) > 1:
+            raise TypeError(
+                f"{cls.__name__} cannot be several native types at once: {sorted(map(str, names))}"
+            )
+        if native is not None:
+            _tie(cls, native)
+
+
+def _tie(cls: type[Object], name: str) -> None:
+    tied, fields = _runtime.describe_type(name)
+    # The same class statement may run again, as when its module is reloaded.
+    if tied and (tied.__module__, tied.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise TypeError(
+            f"the native type {name!r} is already tied to {tied.__module__}.{tied.__qualname__}: "
+            "subclass that instead"
+        )
+    for attribute, field in fields.items():
+        if type(vars(cls).get(attribute, field)) is not type(field):
+            raise TypeError(
+                f"{cls.__name__}.{attribute} hides a {type(field).__name__} of the native type "
+                f"{name!r}: rename one of them"
+            )
+        setattr(cls, attribute, field)
+    cls.__native_name__ = name
+    _runtime.tie_class(cls, name)
+
+
+_runtime.tie_class(Object, "pyobjpreserve.Object")
+
+
+class RefList(_runtime.ListBase, Object, native="pyobjpreserve.RefList"):
+    """A list of native strong edges. Each call is atomic; iteration sees one moment's items."""
+
+    __module__ = "pyobjpreserve"
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._snapshot())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self._snapshot())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} at {id(self):#x}>"
+
+
+class Counts(NamedTuple):
+    """The parts of an object's count word."""
+
+    strong: int
+    weak: int
+    has_pyobject: bool
+
+
+def counts(obj: Object) -> Counts:
+    """Return the native counts of ``obj``. A fresh object gives ``(1, 0, True)``."""
+    return Counts(*_runtime.counts(obj))

@@ -1,0 +1,1 @@
+"""Stress scenarios: ``python -m stress --list``."""
