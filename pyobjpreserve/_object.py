@@ -10,8 +10,8 @@ class Object(_runtime.Wrapper):
     """The base of every wrapper.
 
     An instance keeps its identity, class, attributes and weakrefs for as long as either Python or
-    native code holds it. ``class Job(Object, native="jobs.Job")`` ties a class to a type that C code
-    has declared: objects born in C wrap as that class, and its fields become attributes.
+    native code holds it. ``class Job(Object, native="jobs.Job")`` ties a class to a type that C
+    code has declared: objects born in C wrap as that class, and its fields become attributes.
     """
 
     __module__ = "pyobjpreserve"
@@ -61,7 +61,7 @@ class RefList(_runtime.ListBase, Object, native="pyobjpreserve.RefList"):
         return iter(self._snapshot())
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._snapshot())
+        return iter(self._snapshot()[::-1])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} at {id(self):#x}>"

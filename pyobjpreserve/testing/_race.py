@@ -90,7 +90,7 @@ class _Race:
                 return
 
     def line_up(self, index: int, number: int) -> None:
-        """Spin briefly for the others: a barrier wakes threads further apart than most races last."""
+        """Spin briefly: a barrier wakes threads further apart than most races last."""
         self.reached[index] = number
         for _ in range(_SPINS):
             if min(self.reached) >= number:
