@@ -1,6 +1,6 @@
 """Python wrappers that live exactly as long as either Python or native code needs them."""
 
-from ._include import get_include
+from ._include import get_ffi_builder, get_include
 from ._object import Object, RefList, counts
 from ._runtime import Field, Ref, WeakField, WeakRef, drain, live_count
 
@@ -15,6 +15,7 @@ __all__ = [
     "WeakRef",
     "counts",
     "drain",
+    "get_ffi_builder",
     "get_include",
     "live_count",
 ]

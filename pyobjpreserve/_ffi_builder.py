@@ -5,6 +5,7 @@
 
 import os
 import re
+import sys
 
 import cffi
 
@@ -23,5 +24,7 @@ def make_builder(include_dir: str) -> cffi.FFI:
         include_dirs=[include_dir],
         depends=[os.path.join(include_dir, name) for name in sorted(os.listdir(include_dir))],
         py_limited_api=False,
+        # On a free-threaded build cffi defines this twice, which makes the compiler warn.
+        undef_macros=["_CFFI_NO_LIMITED_API"] if "t" in sys.abiflags else [],
     )
     return builder

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import CapsuleType
 from typing import Any, ClassVar, Self, SupportsIndex, final, overload
 
@@ -67,10 +67,12 @@ def edges(obj: Object, /) -> list[tuple[str | None, int, bool, Object | None]]: 
 # Each live object: (address, native type name, class, id of the wrapper or 0, is in live_count(),
 # strong count, site, edges with addresses as targets).
 def census(
-    with_edges: bool, /
+    with_edges: bool, first_site: int = 0, /
 ) -> list[
     tuple[int, str, type | None, int, bool, int, int, list[tuple[str | None, int, bool, int]]]
 ]: ...
 
-# New objects get locator() as their site; on detached threads, or with no locator, default_site.
-def track(locator: Callable[[], int] | None, default_site: int, /) -> None: ...
+# New objects get sites from the one returned upwards, passing over frames in own_folder.
+def track(own_folder: str, /) -> int: ...
+def untrack() -> None: ...
+def place_of(site: int, /) -> tuple[str, int] | None: ...

@@ -1,5 +1,6 @@
 """Helpers for finding races and leaks in your own tests."""
 
+from ._leaks import assert_no_leaks
 from ._race import race
 
-__all__ = ["race"]
+__all__ = ["assert_no_leaks", "race"]

@@ -84,9 +84,10 @@ class _Race:
             try:
                 self.results[index] = self.fns[index]()
             except BaseException as error:
-                error.add_note(f"raised by function {index} of race(), in round {number}")
                 self.errors.append(error)
                 self.barrier.abort()
+                with contextlib.suppress(AttributeError, TypeError):  # as a frozen dataclass does
+                    error.add_note(f"raised by function {index} of race(), in round {number}")
                 return
 
     def line_up(self, index: int, number: int) -> None:

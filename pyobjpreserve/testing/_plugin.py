@@ -1,0 +1,105 @@
+"""What ``pytest --check-native-leaks`` does.
+
+The check runs on pytest's own thread after teardown, when the threads of pytest-run-parallel have
+ended. It wraps no test function and adds no fixture, so it cannot make a test serial.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..debug._census import Record
+from ..debug._heap import Heap
+from ..debug._sites import now, tracking
+from ._leaks import describe_leak, settle, survivors
+
+_SHARED = (type, types.ModuleType, pytest.Config, pytest.Collector, pytest.Item)
+
+
+class LeakCheck:
+    def __init__(self, config: pytest.Config) -> None:
+        stack = contextlib.ExitStack()
+        stack.enter_context(tracking())
+        config.add_cleanup(stack.close)
+        self.start = self.end = 0
+        self.passed = False
+        self.fixture_sites: list[range] = []
+        self.fixture_values: dict[pytest.FixtureDef[Any], object] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self) -> Generator[None]:
+        self.passed = True
+        self.start = self.end = 0
+        self.fixture_sites = []
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        self.start = now()
+        try:
+            return (yield)
+        finally:
+            self.end = now()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        start = now()  # a test may ask for a fixture while it runs
+        try:
+            value = self.fixture_values[fixturedef] = yield
+            return value
+        finally:
+            self.fixture_sites.append(range(start, now()))
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self.fixture_values.pop(fixturedef, None)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        # The traceback of a failure, a skip or an expected failure holds the test's variables.
+        self.passed = self.passed and report.passed and call.excinfo is None
+        if report.when == "teardown" and self.passed and (leaked := self.leaks(item)):
+            report.outcome = "failed"
+            report.longrepr = describe_leak(leaked)
+        return report
+
+    def leaks(self, item: pytest.Item) -> list[Record]:
+        if not self.end or item.get_closest_marker("allow_native_leaks") or not self.suspects():
+            return []
+        if isinstance(item, pytest.Function):
+            item.funcargs = {}  # pytest drops them a moment later
+        left = settle(self.suspects, wait=False)
+        if not left:
+            return []
+        owned = self.owned_by_pytest(item)
+        return settle(lambda: [r for r in self.suspects() if r.address not in owned])
+
+    def owned_by_pytest(self, item: pytest.Item) -> set[int]:
+        """Return what can be reached from a fixture still in use, a parameter or ``self``."""
+        owners = [*self.fixture_values.values(), getattr(item, "instance", None)]
+        if callspec := getattr(item, "callspec", None):
+            owners += callspec.params.values()
+        heap = Heap()
+        roots = (heap.canonical(owner) for owner in owners if not _leads_everywhere(owner))
+        heap.walk(roots, avoid=_leads_everywhere)
+        return {address for address in heap.records if id(heap.node(address)) in heap.parents}
+
+    def suspects(self) -> list[Record]:
+        return [
+            record
+            for record in survivors(self.start, self.end)
+            if not any(record.site in sites for sites in self.fixture_sites)
+        ]
+
+
+def _leads_everywhere(node: Any) -> bool:
+    """Whether this is a class, a module, its globals or a part of pytest: no fixture owns those."""
+    if type(node) is dict:
+        return "__builtins__" in node or node is sys.modules
+    return issubclass(type(node), _SHARED)
