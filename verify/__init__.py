@@ -1,0 +1,1 @@
+"""The model checker and the sanitizer runs. See docs/verification.md."""

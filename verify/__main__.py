@@ -1,0 +1,88 @@
+"""Check the protocol's models, and run the C core and the Python tests under sanitizers."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+from . import model, sanitizers, suite
+from .checks import Check, Failed
+
+ROW = "{:<44} {:<6} {:>7}  {}"
+# The longest first, so that the short ones fill the other cores.
+PARTS: dict[str, Callable[[int], list[Check]]] = {
+    "python": lambda _: suite.checks(),
+    "model": lambda _: model.checks(),
+    "tsan": lambda iterations: sanitizers.checks("tsan", iterations),
+    "asan": lambda iterations: sanitizers.checks("asan", iterations),
+    "ubsan": lambda iterations: sanitizers.checks("ubsan", iterations),
+}
+
+
+class Outcome(NamedTuple):
+    check: Check
+    seconds: float
+    summary: str
+    failure: Failed | None
+
+
+def attempt(check: Check) -> Outcome:
+    began = time.monotonic()
+    try:
+        summary, failure = check.run(), None
+    except Failed as caught:
+        summary, failure = str(caught), caught
+    return Outcome(check, time.monotonic() - began, summary, failure)
+
+
+def run_all(checks: Sequence[Check], jobs: int) -> Iterator[Outcome]:
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        pending = {pool.submit(attempt, check) for check in checks}
+        while pending:
+            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            for outcome in (future.result() for future in done):
+                if not outcome.failure:
+                    pending |= {pool.submit(attempt, check) for check in outcome.check.then}
+                yield outcome
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m verify", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)} (default: all)")
+    add("--iterations", type=int, default=20_000, help="for each C program (default: 20000)")
+    add("--jobs", type=int, default=os.process_cpu_count() or 1, help="default: one for each CPU")
+    options = parser.parse_args()
+    if min(options.iterations, options.jobs) <= 0:
+        parser.error("--iterations and --jobs must be positive")
+    for part in options.parts:
+        if part not in PARTS:
+            parser.error(f"no part is named {part!r}: choose from {', '.join(PARTS)}")
+    return options
+
+
+def main() -> int:
+    options, began = parse(), time.monotonic()
+    parts = [part for name, part in PARTS.items() if name in options.parts or not options.parts]
+    checks = [check for part in parts for check in part(options.iterations)]
+    total = sum(1 + len(check.then) for check in checks)
+    print(ROW.format("check", "result", "seconds", "").rstrip())
+    passed, stories = 0, []
+    for check, seconds, summary, failure in run_all(checks, options.jobs):
+        row = ROW.format(check.name, "FAIL" if failure else "ok", f"{seconds:.1f}", summary)
+        print(row.rstrip(), flush=True)
+        passed += not failure
+        if failure and failure.story:
+            stories.append(f"\n---- {check.name} ----\n{failure.story}\n")
+    print(f"{''.join(stories)}{passed} of {total} passed in {time.monotonic() - began:.0f} seconds")
+    return 0 if passed == total else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
