@@ -32,7 +32,8 @@ class Object(_runtime.Wrapper):
 def _tie(cls: type[Object], name: str) -> None:
     tied, fields = _runtime.describe_type(name)
     # The same class statement may run again, as when its module is reloaded.
-    if tied and (tied.__module__, tied.__qualname__) != (cls.__module__, cls.__qualname__):
+    place = (cls.__module__, cls.__qualname__)
+    if tied is not None and (tied.__module__, tied.__qualname__) != place:
         raise TypeError(
             f"the native type {name!r} is already tied to {tied.__module__}.{tied.__qualname__}: "
             "subclass that instead"

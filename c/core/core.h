@@ -17,6 +17,17 @@
 #define POBJ_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define POBJ_COLD __attribute__((cold, noinline))
 
+/* A test build (tests/runtime/hooks.c) can stop a thread at a named point and fail allocations. */
+#ifdef POBJ_TESTING
+void pobj_test_pause(const char *point);
+bool pobj_test_allocation_fails(void);
+#define POBJ_PAUSE(point) pobj_test_pause(point)
+#define POBJ_ALLOCATION_FAILS() pobj_test_allocation_fails()
+#else
+#define POBJ_PAUSE(point) ((void)0)
+#define POBJ_ALLOCATION_FAILS() false
+#endif
+
 /* ---- The count word ---- */
 
 #define POBJ_WEAK_ONE ((uint64_t)1 << 32)
@@ -163,7 +174,7 @@ void pobj_weak_copy(pobj_object *object);
 
 /* ---- object.c ---- */
 
-static inline void *pobj_alloc(size_t size) { return malloc(size); }
+static inline void *pobj_alloc(size_t size) { return POBJ_ALLOCATION_FAILS() ? NULL : malloc(size); }
 
 /* A zeroed object of size bytes that no other thread can see yet, so that plain writes can fill it
  * in. It must go to pobj_publish, or free(). */

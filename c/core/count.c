@@ -29,6 +29,7 @@ void pobj_retain(pobj_object *object)
     uint64_t before = atomic_fetch_add(&object->word, 1);
     check_increment(object, before);
     pobj_touch(object);
+    POBJ_PAUSE("retain: counted");
     /* After exit there is no pinning. A leaked reference then keeps 2->1 from ever unpinning. */
     if (pobj_wrapper_only(before) && POBJ_UNLIKELY(!pobj_host.pin(atomic_load(&object->wrapper))))
         atomic_fetch_add(&object->word, 1);
@@ -62,7 +63,9 @@ void pobj_release(pobj_object *object)
             if (POBJ_UNLIKELY(POBJ_WEAK(word) > 1) && !atomic_load(&object->weakref))
                 pobj_host.make_weakref(object);
             void *wrapper = atomic_load(&object->wrapper);
+            POBJ_PAUSE("release: about to cross");
             if (atomic_compare_exchange_weak(&object->word, &word, word - 1)) {
+                POBJ_PAUSE("release: crossed");
                 pobj_host.unpin(wrapper);
                 return;
             }

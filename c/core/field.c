@@ -46,7 +46,9 @@ pobj_object *pobj_edge_open(pobj_field edge)
 pobj_object *pobj_field_load(pobj_object *owner, pobj_field *field)
 {
     pobj_lock_take(&owner->lock);
-    pobj_field edge = pobj_edge_copy(*field);
+    pobj_field edge = *field;
+    POBJ_PAUSE("load: read");
+    pobj_edge_copy(edge);
     pobj_lock_drop(&owner->lock);
     return pobj_edge_open(edge);
 }
@@ -79,12 +81,21 @@ pobj_object *pobj_field_exchange(pobj_object *owner, pobj_field *field, pobj_obj
     return pobj_edge_open(replace(owner, field, value));
 }
 
+/* Whether the edge is weak and every load of it from now on gives NULL. */
+static bool has_lapsed(pobj_field edge)
+{
+    pobj_object *target = pobj_target(edge);
+    return target && pobj_is_weak(edge) &&
+           (!POBJ_STRONG(atomic_load(&target->word)) ||
+            (atomic_load(&target->flags) & POBJ_CONDEMNED));
+}
+
 int pobj_field_compare_exchange(pobj_object *owner, pobj_field *field, pobj_object *expected,
                                 pobj_object *value)
 {
     pobj_field edge = pobj_edge_new(value, declared_weak(owner, field));
     pobj_lock_take(&owner->lock);
-    bool matches = pobj_target(*field) == expected;
+    bool matches = pobj_target(*field) == expected || (!expected && has_lapsed(*field));
     if (matches)
         edge = pobj_edge_swap(field, edge);
     pobj_lock_drop(&owner->lock);

@@ -63,6 +63,7 @@ pobj_object *pobj_upgrade(pobj_object *object)
     if (!object || is_garbage(object, atomic_load(&object->flags)))
         return NULL;
     uint64_t word = pobj_try_retain(object);
+    POBJ_PAUSE("upgrade: tried");
     if (POBJ_STRONG(word) == 0 || (pobj_wrapper_only(word) && !pobj_host.revive(object)))
         return NULL;
     /* Either the collector sees this touch, or it has already decided and the answer says so. */

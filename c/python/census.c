@@ -90,6 +90,7 @@ static PyObject *census(PyObject *Py_UNUSED(module), PyObject *args)
     size_t count;
     first_site = since;
     int status = pobj_registry_scan(false, seize_recent, &objects, &count);
+    POBJ_PAUSE("census: seized");
     PyObject *result = status == POBJ_OK ? PyList_New(0) : PyErr_NoMemory();
     for (size_t i = 0; result && i < count; i++) {
         PyObject *row = describe(objects[i], with_edges);

@@ -24,6 +24,7 @@ static void *drain_thread(void *Py_UNUSED(arg))
             detach(&ticket);
             idle = 0;
         } else if (idle >= IDLE_POLLS) {
+            POBJ_PAUSE("drain: about to resign");
             /* Resign first, then look: pobj_defer pushes first, then looks at `running`. */
             atomic_store(&running, false);
             if (!pobj_deferred_pending() || Py_IsFinalizing() || atomic_exchange(&running, true))

@@ -32,6 +32,7 @@ bool attach(attachment *ticket)
         return false;
     }
     own_entries++;
+    POBJ_PAUSE("gate: entered");
     ticket->state = PyGILState_Ensure();
     return true;
 }

@@ -233,6 +233,7 @@ static bool build(void)
 {
     if (!walk())
         return false;
+    POBJ_PAUSE("mirror: walked");
     for (size_t i = 0; i < current.size; i++)
         if (!make_proxy(&current.entries[i]))
             return false;
@@ -335,10 +336,14 @@ static bool is_full_collection(PyObject *info)
     (void)info;
     return true; /* whatever generation it reports */
 #else
-    PyObject *generation = PyDict_GetItemString(info, "generation");
+    PyObject *generation;
+    if (PyDict_GetItemStringRef(info, "generation", &generation) < 0)
+        PyErr_Clear(); /* out of memory */
     int overflow;
-    return generation && PyLong_Check(generation) &&
-           PyLong_AsLongAndOverflow(generation, &overflow) == 2;
+    bool full = generation && PyLong_Check(generation) &&
+                PyLong_AsLongAndOverflow(generation, &overflow) == 2;
+    Py_XDECREF(generation);
+    return full;
 #endif
 }
 

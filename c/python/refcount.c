@@ -127,6 +127,12 @@ bool refcount_try_incref(PyObject *wrapper)
 #endif
 }
 
+bool refcount_weakref_is_dead(PyObject *weakref)
+{
+    /* PyWeakref_GetRef would leave a reference to drop. */
+    return weakref && _Py_atomic_load_ptr(&((PyWeakReference *)weakref)->wr_object) == Py_None;
+}
+
 bool refcount_is_unique(PyObject *object)
 {
 #ifdef Py_GIL_DISABLED

@@ -73,6 +73,8 @@ void refcount_unbias(PyObject *object);
 void refcount_keep_forever(PyObject *object);
 /* Increfs a wrapper unless it is being freed. The caller keeps its memory valid. */
 bool refcount_try_incref(PyObject *wrapper);
+/* Whether a weakref has been cleared; false for NULL. Safe under a lock. */
+bool refcount_weakref_is_dead(PyObject *weakref);
 /* Whether the caller's is the only reference. */
 bool refcount_is_unique(PyObject *object);
 /* The core's hooks of the same name. */

@@ -63,6 +63,7 @@ PyObject *pobj_wrap(pobj_object *object)
     PyObject *fresh = cls ? allocate_wrapper(cls, object) : NULL;
     if (!fresh)
         return NULL;
+    POBJ_PAUSE("wrap: allocated");
     PyObject *wrapper = pobj_adopt(object, fresh); /* fresh's first reference is the pin */
     if (wrapper != fresh) {
         /* Another thread won. No code has seen the loser: free it without running __del__. */
@@ -119,6 +120,10 @@ bool seize(pobj_object *object)
     PyObject *wrapper =
         atomic_load(&object->word) & POBJ_WRAPPED ? atomic_load(&object->wrapper) : NULL;
     bool alive = wrapper && refcount_try_incref(wrapper);
+    /* If the collector has condemned the wrapper, only its weakref says so. Our reference is about
+     * to let upgrades past that weakref, so they need the mark instead. */
+    if (alive && refcount_weakref_is_dead(atomic_load(&object->weakref)))
+        atomic_fetch_or(&object->flags, POBJ_CONDEMNED);
     pobj_lock_drop(&object->lock);
     if (alive) {
         pobj_retain(object);
@@ -162,6 +167,7 @@ static int wrapper_clear(PyObject *self)
 void wrapper_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
+    POBJ_PAUSE("dealloc: about to disown");
     pobj_disown(native_of(self), ((Wrapper *)self)->dict);
     PyObject_GC_Del(self);
 }
