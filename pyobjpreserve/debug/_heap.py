@@ -50,14 +50,26 @@ class Heap:
         """Return how many strong references are neither the wrapper's nor an edge."""
         return max(0, record.strong - bool(record.wrapper_id) - self.edges_in[record.address])
 
-    def walk(
-        self, roots: Iterable[Any], stop: object = None, avoid: Callable[[Any], bool] | None = None
-    ) -> list[Any]:
-        """Fill ``parents`` breadth first, and return the holders of ``stop``.
+    def count_holders(self, address: int) -> int:
+        """Return how many objects, reachable or not, refer to a native object or its wrapper."""
+        node = self._nodes[address]
+        referrers = () if type(node) is Record else gc.get_referrers(node)
+        holders = {id(referrer) for referrer in referrers if referrer is not self._nodes}
+        for record in self.records.values():
+            if any(target == address and not weak for _, _, weak, target in record.edges):
+                holders.add(id(self._nodes[record.address]))
+        return len(holders)
 
-        The walk enters neither ``stop`` nor the nodes that ``avoid`` accepts.
-        """
-        holders: list[Any] = []
+    def reachable(self, roots: Iterable[Any], avoid: Callable[[Any], bool]) -> set[int]:
+        """Return the native objects that the roots lead to, by way of no node to be avoided."""
+        for _ in self.walk((self.canonical(r) for r in roots if not avoid(r)), None, avoid):
+            pass
+        return {address for address, node in self._nodes.items() if id(node) in self.parents}
+
+    def walk(
+        self, roots: Iterable[Any], stop: object, avoid: Callable[[Any], bool] | None = None
+    ) -> Iterator[Any]:
+        """Fill ``parents`` breadth first, yielding the holders of ``stop``, never entering it."""
         parents = self.parents
         level = list({id(root): root for root in roots if id(root) not in parents}.values())
         parents.update(dict.fromkeys(map(id, level)))
@@ -65,15 +77,16 @@ class Heap:
             self._reached.append(level)
             following = []
             for node, children in zip(level, self._children(level), strict=True):
+                holds = False
                 for child in children:
                     if child is stop:
-                        if not holders or holders[-1] is not node:
-                            holders.append(node)
+                        holds = True
                     elif id(child) not in parents and not (avoid and avoid(child)):
                         parents[id(child)] = node
                         following.append(child)
+                if holds:
+                    yield node
             level = following
-        return holders
 
     def path_to(self, node: object) -> list[Any]:
         path = [node]

@@ -23,7 +23,7 @@ def why_alive(obj: Object) -> str:
     """Say what holds ``obj``: for each direct holder, a shortest path to it, with field names.
 
     A path starts at a module, at a variable of the calling thread, or at an object that C code
-    holds. References that C code holds to ``obj`` itself are counted. This walks the whole heap.
+    holds. References that C code holds to ``obj`` itself are counted. This may walk the whole heap.
     """
     if not issubclass(type(obj), Object):
         raise TypeError(f"why_alive() needs a pyobjpreserve.Object, not {type(obj).__name__}")
@@ -34,30 +34,32 @@ def explain(heap: Heap, address: int) -> str:
     """Do the work of ``why_alive`` on a heap that has not been walked."""
     record, target = heap.records[address], heap.node(address)
     reasons = [_references(count)] if (count := heap.held_by_c(record)) else []
+    holder_count = heap.count_holders(address)
     roots: dict[int, tuple[Any, str]] = {}
     for root, origin in itertools.chain(_python_roots(), _native_roots(heap, target)):
         if root is target:
             reasons.append(origin)
         elif id(root := heap.canonical(root)) not in roots:
             roots[id(root)] = root, origin
-    holders = heap.walk((root for root, _ in roots.values()), stop=target)
 
-    # Holders that only the object itself leads to keep nothing alive, so they go last.
-    roots[id(target)] = target, "a cycle"
-    in_cycles = heap.walk([target], stop=target)
-    # What remains has a holder that we cannot see. Start at the top of each native structure.
-    holders += heap.walk((heap.node(a) for a in heap.records if not heap.edges_in[a]), stop=target)
-    holders += heap.walk(map(heap.node, heap.records), stop=target)
-    if not reasons and not holders:
-        reasons.append(_UNSEEN)
-    holders += in_cycles
-
-    for holder in holders[:_MAX_PATHS]:
+    holders = itertools.chain(
+        heap.walk((root for root, _ in roots.values()), target),
+        heap.walk([target], target),
+        # What remains has a holder that we cannot see. Start at the top of each native structure.
+        heap.walk((heap.node(a) for a in heap.records if not heap.edges_in[a]), target),
+        heap.walk(map(heap.node, heap.records), target),
+    )
+    shown = list(itertools.islice(holders, min(holder_count, _MAX_PATHS)))
+    cycles = []
+    for holder in shown:
         path = [*heap.path_to(holder), target]
-        origin = roots[id(path[0])][1] if id(path[0]) in roots else _UNSEEN
-        reasons.append(_describe_path(heap, path, origin))
-    if len(holders) > _MAX_PATHS:
-        reasons.append(f"{len(holders) - _MAX_PATHS} more holders")
+        if path[0] is target:
+            cycles.append(_describe_path(heap, path, "a cycle"))
+        else:
+            reasons.append(_describe_path(heap, path, roots.get(id(path[0]), (0, _UNSEEN))[1]))
+    reasons = (reasons or [_UNSEEN]) + cycles  # a cycle alone keeps nothing alive for long
+    if holder_count > len(shown) == _MAX_PATHS:
+        reasons.append(f"{holder_count - _MAX_PATHS} more holders")
     site = describe_site(record.site)
     title = f"{record.name}{f', made in {site},' if site else ''} is held by:"
     return "\n".join([title, *(f"- {reason}" for reason in reasons)])

@@ -85,10 +85,7 @@ class LeakCheck:
         owners = [*self.fixture_values.values(), getattr(item, "instance", None)]
         if callspec := getattr(item, "callspec", None):
             owners += callspec.params.values()
-        heap = Heap()
-        roots = (heap.canonical(owner) for owner in owners if not _leads_everywhere(owner))
-        heap.walk(roots, avoid=_leads_everywhere)
-        return {address for address in heap.records if id(heap.node(address)) in heap.parents}
+        return Heap().reachable(owners, avoid=_leads_everywhere)
 
     def suspects(self) -> list[Record]:
         return [

@@ -1,0 +1,86 @@
+"""The public headers: how they compile, their versions, and their reference."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pyobjpreserve as po
+
+CURRENT = Path(po.get_include())
+VERSION_1 = Path(__file__).parent / "native" / "v1"
+REFERENCE = Path(__file__).parents[2] / "docs" / "c-api.md"
+PYTHON = "#include <Python.h>\n"
+
+
+def compiles(test):
+    alone = pytest.mark.thread_unsafe(reason="starts a subprocess")
+    return alone(pytest.mark.iterations(1)(test))
+
+
+def text_of(folder):
+    return "".join(path.read_text() for path in sorted(folder.glob("*.h")))
+
+
+def table(folder):
+    """Each entry's name, and its declaration without the spaces."""
+    entries = re.findall(
+        r"^ +F\(([^,]+),[ a-z]*, (\w+), (.*?)\)\)[ \\]*$", text_of(folder), re.M | re.S
+    )
+    return [(name, re.sub(r"[\s\\]", "", result + rest)) for result, name, rest in entries]
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("before", "after"), [("", ""), (PYTHON, ""), ("", PYTHON)], ids=["alone", "after", "before"]
+)
+@pytest.mark.parametrize(("suffix", "header"), [(".c", "h"), (".cpp", "hpp")])
+def test_headers_compile(compile_source, tmp_path, suffix, header, before, after):
+    source = tmp_path / f"user{suffix}"
+    include = f"#include <pyobjpreserve.{header}>\n"
+    use = "int use(void) { return pobj_import() < 0 || !pobj_wrap(pobj_list_new()); }\n"
+    source.write_text(before + include + include + after + use)
+    # Python.h defines this itself, but too late if it does not come first.
+    feature = ["-D_GNU_SOURCE"] if after and suffix == ".c" else []
+    compile_source(source, "-fsyntax-only", "-pedantic", "-Wshadow", "-Wconversion", *feature)
+
+
+def test_the_table_only_grows():
+    old, new = table(VERSION_1), table(CURRENT)
+    assert len(old) == 29
+    assert new[: len(old)] == old
+    version = int(re.search(r"#define POBJ_API_VERSION (\d+)", text_of(CURRENT))[1])
+    assert (version > 1) == (len(new) > len(old))
+
+
+@pytest.fixture(scope="module")
+def old_module(build_module):
+    return build_module("old_module.c", VERSION_1)
+
+
+def test_a_module_built_for_version_1_works(old_module):
+    source = (VERSION_1.parent / "old_module.c").read_text()
+    assert [name for name, _ in table(VERSION_1) if f"pobj_{name}(" not in source] == []
+    obj = po.Object()
+    assert old_module.use_everything(obj) is obj
+    assert po.counts(obj) == (1, 0, True)
+
+
+@compiles
+def test_a_module_built_for_a_later_version_is_refused(build_module, tmp_path):
+    header = shutil.copytree(CURRENT, tmp_path / "later") / "pyobjpreserve_table.h"
+    version = int(re.search(r"POBJ_API_VERSION (\d+)", header.read_text())[1])
+    header.write_text(header.read_text().replace(f"VERSION {version}", f"VERSION {version + 1}"))
+    message = f"built for version {version + 1} .* has version {version}: upgrade pyobjpreserve"
+    with pytest.raises(ImportError, match=message):
+        build_module("old_module.c", header.parent)
+
+
+def test_the_reference_has_the_rules_of_every_function():
+    rows = re.findall(r"^\| `[^|`]*\bpobj_(\w+)\(.*?` \|(.*)\|$", REFERENCE.read_text(), re.M)
+    assert sorted(name for name, _ in rows) == sorted(["import", *dict(table(CURRENT))])
+    for name, cells in rows:
+        meaning, ownership, threads = map(str.strip, cells.split("|"))
+        assert meaning and ownership, name
+        assert threads.startswith(("Any", "Attached", "May wait")), name
