@@ -3,6 +3,9 @@
 
 #include "../tensor/tensor.h"
 
+/* In c/autograd: fills a module with the tensor layer's native half, importing NumPy. */
+PyObject *load_autograd(PyObject *self, PyObject *module);
+
 static int require(unsigned version)
 {
     if (version <= POBJ_API_VERSION)
@@ -48,6 +51,7 @@ static PyObject *wrap_address(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef functions[] = {
+    {"load_autograd", load_autograd, METH_O, NULL},
     {"counts", counts, METH_O, NULL},
     {"live_count", live_count, METH_NOARGS,
      "live_count()\n--\n\nThe native objects not yet destroyed, in the whole process."},

@@ -11,8 +11,9 @@ typedef struct {
     size_t nbytes;
     void (*deleter)(void *data, void *context);
     void *context;
-    _Atomic uint64_t version;  /* in-place writes so far */
+    _Atomic uint32_t version;  /* in-place writes begun so far */
     _Atomic uint32_t rewrites; /* those among them that autograd recorded */
+    pobj_lock writer;          /* taken during one; only ever tried, never waited for */
     bool readonly;
 } pobj_storage;
 
@@ -26,17 +27,18 @@ typedef struct {
 
 typedef struct {
     pobj_object head;
-    pobj_field storage, grad, grad_fn;
+    pobj_field storage, grad;
+    pobj_field grad_fn;                /* a graph node, or the leaf that this stands in for */
     _Atomic(pobj_geometry *) geometry; /* set once; NULL until Python's __init__ has run */
     uint64_t serial;                   /* see pobj_next_serial */
     /* The rest is under the lock, like the fields. */
-    uint32_t output_index; /* which output of grad_fn this is */
-    uint32_t rewrites;     /* the storage's, when grad_fn last described the values */
-    bool requires_grad;
-    bool detached;    /* shares a storage but, on purpose, not its history */
-    bool is_view;     /* made by an op that gave it its operand's storage */
-    bool accumulates; /* a .grad that backward made, and may add to */
-    bool own_geometry; /* in a block of its own, not behind this struct */
+    uint32_t rewrites;          /* the storage's, when grad_fn last described the values */
+    uint32_t output_index : 24; /* which output of grad_fn this is */
+    bool requires_grad : 1;
+    bool detached : 1;     /* shares a storage but, on purpose, not its history */
+    bool guarded : 1;      /* a view through which no write can be recorded */
+    bool accumulates : 1;  /* a .grad that backward made, and may add to */
+    bool own_geometry : 1; /* in a block of its own, not behind this struct */
 } pobj_tensor;
 
 extern pobj_type pobj_storage_type, pobj_tensor_type;
@@ -55,6 +57,12 @@ bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t 
 /* A number that no other call gives: a thread in the high bits, and its count in the low ones. */
 uint64_t pobj_next_serial(void);
 enum { POBJ_SERIAL_BITS = 36 };
+
+/* Whether the same thread drew both, `later` after `earlier`. */
+static inline bool pobj_serial_follows(uint64_t later, uint64_t earlier)
+{
+    return later > earlier && !((later ^ earlier) >> POBJ_SERIAL_BITS);
+}
 
 /* An unpublished tensor with room for its geometry, which the caller fills in. */
 pobj_tensor *pobj_tensor_allocate(int ndim);

@@ -1,0 +1,168 @@
+/* Between NumPy arrays and storages.
+ *
+ * A storage made from an array holds that array, and hands the same one to ops whenever a tensor
+ * covers it exactly. Other tensors get a view that is made on the spot, so a tensor itself holds no
+ * Python object, and releasing its data is one store. */
+#include "autograd.h"
+
+/* From this size, a buffer is freed by whichever thread drops it last; see refcount.c. */
+enum { PROMPT_FREE_BYTES = 1 << 16, DTYPE_COUNT = POBJ_COMPLEX128 + 1 };
+
+static PyArray_Descr *descrs[2][DTYPE_COUNT]; /* native, then swapped */
+static int8_t codes[NPY_NTYPES_LEGACY];       /* by NumPy's type number; -1 if unsupported */
+
+int arrays_setup(void)
+{
+    static const int numbers[DTYPE_COUNT] = {
+        NPY_BOOL,    NPY_INT8,    NPY_INT16,      NPY_INT32,     NPY_INT64,
+        NPY_UINT8,   NPY_UINT16,  NPY_UINT32,     NPY_UINT64,    NPY_FLOAT16,
+        NPY_FLOAT32, NPY_FLOAT64, NPY_LONGDOUBLE, NPY_COMPLEX64, NPY_COMPLEX128};
+    memset(codes, -1, sizeof codes);
+    for (int code = DTYPE_COUNT - 1; code >= 0; code--) {
+        if (!(descrs[0][code] = PyArray_DescrFromType(numbers[code])) ||
+            !(descrs[1][code] = PyArray_DescrNewByteorder(descrs[0][code], NPY_SWAP)))
+            return -1;
+        for (int number = 0; number < NPY_NTYPES_LEGACY; number++)
+            if (PyTypeNum_ISNUMBER(number) && PyArray_EquivTypenums(number, numbers[code]))
+                codes[number] = (int8_t)code;
+    }
+    return 0;
+}
+
+PyArray_Descr *descr_of(int dtype) { return descrs[dtype >= POBJ_SWAPPED][dtype & ~POBJ_SWAPPED]; }
+
+static int dtype_of(PyArrayObject *array)
+{
+    int number = PyArray_TYPE(array), code = number >= 0 && number < NPY_NTYPES_LEGACY ? codes[number] : -1;
+    return code >= 0 && PyArray_ISBYTESWAPPED(array) ? code | POBJ_SWAPPED : code;
+}
+
+PyArrayObject *as_array(PyObject *value)
+{
+    if (value && !PyArray_CheckExact(value))
+        Py_SETREF(value, PyArray_IsScalar(value, Generic)
+                             ? PyArray_FromScalar(value, NULL)
+                             : PyErr_Format(PyExc_TypeError, "expected a NumPy array, not %T", value));
+    if (value && dtype_of((PyArrayObject *)value) < 0)
+        Py_SETREF(value, PyErr_Format(PyExc_TypeError, "a tensor cannot have the dtype %S",
+                                      PyArray_DESCR((PyArrayObject *)value)));
+    return (PyArrayObject *)value;
+}
+
+bool array_fits(PyArrayObject *array, const pobj_geometry *geometry)
+{
+    if (PyArray_NDIM(array) != geometry->ndim || dtype_of(array) != geometry->dtype)
+        return false;
+    for (int i = 0; i < geometry->ndim; i++)
+        if (PyArray_DIM(array, i) != geometry->dims[i])
+            return false;
+    return true;
+}
+
+void describe_array(pobj_geometry *geometry, PyArrayObject *array, const pobj_storage *storage)
+{
+    int ndim = PyArray_NDIM(array);
+    geometry->offset = (size_t)(PyArray_BYTES(array) - storage->data);
+    geometry->dtype = (uint8_t)dtype_of(array);
+    geometry->ndim = (uint8_t)ndim;
+    for (int i = 0; i < ndim; i++) {
+        geometry->dims[i] = PyArray_DIM(array, i);
+        geometry->dims[ndim + i] = PyArray_STRIDE(array, i);
+    }
+}
+
+void copy_geometry(pobj_geometry *to, const pobj_geometry *from)
+{
+    memcpy(to, from, pobj_geometry_size(from->ndim));
+    Py_XINCREF(to->layout);
+}
+
+/* The first byte of the array's elements, and how many they cover. */
+static char *bytes_of(PyArrayObject *array, size_t *nbytes)
+{
+    _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "only 64-bit platforms are supported");
+    int64_t low, high;
+    pobj_extent((size_t)PyArray_ITEMSIZE(array), PyArray_NDIM(array),
+                (const int64_t *)PyArray_DIMS(array), (const int64_t *)PyArray_STRIDES(array), &low,
+                &high);
+    *nbytes = (size_t)high - (size_t)low;
+    return PyArray_BYTES(array) + low;
+}
+
+static void drop_array(void *Py_UNUSED(data), void *array) { Py_DECREF(array); }
+
+static PyArrayObject *owner_of(const pobj_storage *storage)
+{
+    return storage->deleter == drop_array ? storage->context : NULL;
+}
+
+bool storage_contains(const pobj_storage *storage, PyArrayObject *array)
+{
+    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA))
+        return array == owner_of(storage);
+    size_t nbytes;
+    uintptr_t offset = (uintptr_t)bytes_of(array, &nbytes) - (uintptr_t)storage->data;
+    return nbytes && offset < storage->nbytes && nbytes <= storage->nbytes - offset;
+}
+
+pobj_storage *storage_adopt(PyArrayObject *array)
+{
+    pobj_storage *storage = (pobj_storage *)pobj_allocate(&pobj_storage_type, sizeof *storage);
+    if (!storage)
+        return (pobj_storage *)PyErr_NoMemory();
+    storage->data = bytes_of(array, &storage->nbytes);
+    storage->readonly = !PyArray_ISWRITEABLE(array);
+    storage->deleter = drop_array;
+    storage->context = Py_NewRef(array);
+    if (storage->nbytes >= PROMPT_FREE_BYTES) {
+        refcount_unbias((PyObject *)array);
+        if (PyArray_BASE(array) && PyArray_CheckExact(PyArray_BASE(array)) &&
+            refcount_is_unique(PyArray_BASE(array)))
+            refcount_unbias(PyArray_BASE(array));
+    }
+    pobj_publish(&storage->head, NULL, POBJ_HOSTED);
+    return storage;
+}
+
+/* Consumes base. */
+static PyObject *view_on(PyObject *base, pobj_storage *storage, const pobj_geometry *geometry,
+                         bool writable)
+{
+    static max_align_t nothing; /* NumPy would allocate for a NULL pointer */
+    if (!base)
+        return NULL;
+    const npy_intp *dims = (const npy_intp *)geometry->dims;
+    PyObject *view = PyArray_NewFromDescr(
+        &PyArray_Type, (PyArray_Descr *)Py_NewRef(descr_of(geometry->dtype)), geometry->ndim, dims,
+        dims + geometry->ndim, storage->data ? storage->data + geometry->offset : (char *)&nothing,
+        writable && !storage->readonly ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    if (!view)
+        Py_DECREF(base);
+    else if (PyArray_SetBaseObject((PyArrayObject *)view, base) < 0)
+        Py_CLEAR(view);
+    return view;
+}
+
+PyObject *export_array(pobj_storage *storage, const pobj_geometry *geometry, bool writable)
+{
+    return view_on(pobj_wrap(&storage->head), storage, geometry, writable);
+}
+
+PyObject *array_of(pobj_storage *storage, const pobj_geometry *geometry)
+{
+    PyArrayObject *owner = owner_of(storage);
+    if (!owner)
+        return export_array(storage, geometry, true);
+    bool whole = PyArray_BYTES(owner) == storage->data + geometry->offset &&
+                 array_fits(owner, geometry);
+    for (int i = 0; whole && i < geometry->ndim; i++)
+        whole = PyArray_STRIDE(owner, i) == geometry->dims[geometry->ndim + i];
+    return whole ? Py_NewRef(owner) : view_on(Py_NewRef(owner), storage, geometry, true);
+}
+
+PyObject *shape_of(const pobj_geometry *geometry)
+{
+    if (geometry->layout)
+        return PyObject_GetAttrString(geometry->layout, "shape");
+    return PyArray_IntTupleFromIntp(geometry->ndim, (const npy_intp *)geometry->dims);
+}

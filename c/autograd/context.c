@@ -1,0 +1,352 @@
+/* The part of Node that reads the native struct, and the steps by which a layer's context becomes
+ * a node: link the inputs, save tensors, attach the outputs. */
+#include "autograd.h"
+
+static graph_node *node_of(PyObject *self)
+{
+    return (graph_node *)native_typed(self, &node_type, "a graph node");
+}
+
+static graph_node *layer_of(PyObject *self, PyObject *values)
+{
+    graph_node *node = node_of(self);
+    if (node && (node->op || !PyTuple_Check(values) || PyTuple_GET_SIZE(values) >= MAX_OUTPUTS))
+        return (graph_node *)PyErr_Format(PyExc_ValueError,
+                                          "a layer takes a tuple of fewer than %d tensors", MAX_OUTPUTS);
+    return node;
+}
+
+static PyObject *used_twice(void)
+{
+    return PyErr_Format(PyExc_RuntimeError, "a layer's context serves one call of apply()");
+}
+
+/* A tensor's own value, or a container whose tensors Python must look for. */
+static bool needs_unpacking(PyObject *value)
+{
+    pobj_tensor *tensor = as_tensor(value);
+    if (tensor)
+        return atomic_load(&tensor->geometry) && atomic_load(&tensor->geometry)->layout;
+    return PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value);
+}
+
+static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t given)
+{
+    mode_flags mode;
+    graph_node *node = check_count("_link", given, 2) ? layer_of(self, args[0]) : NULL;
+    if (!node || read_mode(&mode) < 0)
+        return NULL;
+    PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0);
+    size_t size = (size_t)PyTuple_GET_SIZE(args[0]);
+    if (args[1] == Py_True) { /* only the plain case */
+        for (size_t i = 0; i < size; i++)
+            if (needs_unpacking(values[i]))
+                Py_RETURN_NONE;
+        if (mode.watched)
+            Py_RETURN_NONE;
+    }
+    input_edge *inputs = pobj_alloc((size + 1) * sizeof *inputs);
+    if (!inputs)
+        return PyErr_NoMemory();
+    uint32_t count = 0;
+    bool tracked = false, ok = true;
+    for (size_t i = 0; i < size && ok; i++) {
+        snapshot shot;
+        if (!as_tensor(values[i]) || !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN : 0, &shot) == 0))
+            continue;
+        inputs[count++] = (input_edge){pobj_edge_of(shot.from.target), shot.from.index, shot.version};
+        tracked |= shot.from.target != NULL;
+        pobj_release((pobj_object *)shot.storage);
+    }
+    pobj_lock_take(&node->head.lock);
+    bool linked = ok && !node->inputs && !node->outputs;
+    if (linked) {
+        node->inputs = inputs;
+        POBJ_FORK_ORDER();
+        node->input_count = count;
+    }
+    pobj_lock_drop(&node->head.lock);
+    if (linked)
+        return PyBool_FromLong(tracked);
+    while (count--)
+        pobj_edge_drop(inputs[count].target);
+    free(inputs);
+    return ok ? used_twice() : NULL;
+}
+
+static PyObject *node_save(PyObject *self, PyObject *values)
+{
+    graph_node *node = layer_of(self, values);
+    if (!node)
+        return NULL;
+    uint32_t size = (uint32_t)PyTuple_GET_SIZE(values), count = 0;
+    for (uint32_t i = 0; i < size; i++)
+        if (!as_tensor(PyTuple_GET_ITEM(values, i)))
+            Py_RETURN_FALSE;
+    saved_tensor *records = pobj_alloc((size + 1) * sizeof *records);
+    if (!records)
+        return PyErr_NoMemory();
+    for (; count < size; count++) {
+        snapshot shot;
+        PyObject *value = PyTuple_GET_ITEM(values, count);
+        if (report_read(value) < 0 || take_snapshot(value, 0, &shot) < 0)
+            break;
+        records[count] = (saved_tensor){pobj_edge_new(&shot.tensor->head, false),
+                                        pobj_edge_of((pobj_object *)shot.storage), shot.version, -1};
+    }
+    bool complete = count == size;
+    pobj_lock_take(&node->head.lock);
+    bool first = !node->saved;
+    if (complete && node->state != NODE_SPENT) {
+        saved_tensor *old = node->saved;
+        count = node->saved_count;
+        node->saved_count = 0;
+        POBJ_FORK_ORDER();
+        node->saved = records;
+        POBJ_FORK_ORDER();
+        node->saved_count = size;
+        touch_saved(records = old, count);
+    }
+    pobj_lock_drop(&node->head.lock);
+    drop_saved(records, count);
+    free(records);
+    return complete ? PyBool_FromLong(first) : NULL;
+}
+
+static bool is_fresh(graph_node *node, pobj_tensor *tensor)
+{
+    if (!tensor || !atomic_load(&tensor->geometry) || !pobj_serial_follows(tensor->serial, node->serial))
+        return false;
+    pobj_lock_take(&tensor->head.lock);
+    bool untracked = !tensor->requires_grad && !pobj_target(tensor->grad_fn);
+    pobj_lock_drop(&tensor->head.lock);
+    return untracked;
+}
+
+static PyObject *node_made(PyObject *self, PyObject *value)
+{
+    graph_node *node = node_of(self);
+    return node ? PyBool_FromLong(is_fresh(node, as_tensor(value))) : NULL;
+}
+
+/* Where the node saved one of its outputs, it must now hold it weakly. */
+static void weaken_saved_outputs(graph_node *node)
+{
+    for (uint32_t i = 0;; i++) {
+        pobj_lock_take(&node->head.lock);
+        bool more = i < node->saved_count;
+        pobj_field edge = more ? node->saved[i].tensor : pobj_edge_of(NULL);
+        pobj_object *object = pobj_is_weak(edge) ? NULL : pobj_target(pobj_edge_copy(edge));
+        pobj_lock_drop(&node->head.lock);
+        if (!more)
+            return;
+        if (!object)
+            continue;
+        pobj_tensor *tensor = (pobj_tensor *)object;
+        pobj_lock_take(&object->lock);
+        bool is_output = pobj_target(tensor->grad_fn) == &node->head;
+        int32_t index = tensor->output_index;
+        pobj_lock_drop(&object->lock);
+        if (is_output) {
+            edge = pobj_edge_new(object, true);
+            pobj_lock_take(&node->head.lock);
+            if (i < node->saved_count && pobj_target(node->saved[i].tensor) == object) {
+                node->saved[i].role = index;
+                edge = pobj_edge_swap(&node->saved[i].tensor, edge);
+            }
+            pobj_lock_drop(&node->head.lock);
+            pobj_edge_drop(edge);
+        }
+        pobj_release(object);
+    }
+}
+
+static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t given)
+{
+    graph_node *node = check_count("_attach", given, 2) ? layer_of(self, args[0]) : NULL;
+    if (!node || !layer_of(self, args[1]))
+        return NULL;
+    PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0), *stopped = args[1];
+    uint32_t count = (uint32_t)PyTuple_GET_SIZE(args[0]);
+    uint8_t ndim = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        if (!checked_tensor(values[i]))
+            return NULL;
+        const pobj_geometry *geometry = atomic_load(&as_tensor(values[i])->geometry);
+        ndim = geometry->ndim > ndim ? geometry->ndim : ndim;
+        if (geometry->layout)
+            atomic_fetch_or(&node->head.flags, POBJ_HOSTED);
+    }
+    char *outputs = pobj_alloc(count * pobj_geometry_size(ndim) + 1);
+    if (!outputs)
+        return PyErr_NoMemory();
+    pobj_lock_take(&node->head.lock);
+    bool first = !node->outputs;
+    if (first) {
+        node->outputs = outputs;
+        node->output_ndim = ndim;
+        for (uint32_t i = 0; i < count; i++)
+            copy_geometry(output_geometry(node, i), atomic_load(&as_tensor(values[i])->geometry));
+        POBJ_FORK_ORDER();
+        node->output_count = count;
+    }
+    pobj_lock_drop(&node->head.lock);
+    if (!first) {
+        free(outputs);
+        return used_twice();
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        if (i < PyTuple_GET_SIZE(stopped) && PyTuple_GET_ITEM(stopped, i) == Py_True)
+            continue;
+        pobj_tensor *tensor = as_tensor(values[i]);
+        pobj_retain(&node->head);
+        pobj_lock_take(&tensor->head.lock);
+        pobj_field old = put_origin(tensor, (origin){&node->head, i});
+        pobj_lock_drop(&tensor->head.lock);
+        pobj_edge_drop(old);
+    }
+    weaken_saved_outputs(node);
+    Py_RETURN_NONE;
+}
+
+static PyObject *node_restore(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    saved_tensor local[8];
+    uint32_t count;
+    graph_node *node = node_of(self);
+    saved_tensor *records = node ? copy_saved(node, local, 8, &count, NULL) : NULL;
+    if (!records)
+        return NULL;
+    PyObject *result = PyTuple_New(count);
+    for (uint32_t i = 0; result && i < count; i++) {
+        PyObject *tensor = restore_saved(node, &records[i]);
+        if (tensor)
+            PyTuple_SET_ITEM(result, i, tensor);
+        else
+            Py_CLEAR(result);
+    }
+    drop_saved(records, count);
+    if (records != local)
+        free(records);
+    return result;
+}
+
+enum { UNSAVE_STORAGE, UNSAVE_ALL, RENEW_VERSION };
+
+/* Applies an action to the records of a tensor, or to all of them if it is None. */
+static PyObject *node_amend(PyObject *self, PyObject *args)
+{
+    PyObject *value;
+    int action;
+    snapshot shot = {0};
+    graph_node *node = node_of(self);
+    if (!node || !PyArg_ParseTuple(args, "Oi", &value, &action) ||
+        (value != Py_None && take_snapshot(value, WITH_ORIGIN | EVEN_IF_STALE, &shot) < 0))
+        return NULL;
+    for (uint32_t i = 0, more = true; more; i++) {
+        saved_tensor old = {0};
+        pobj_lock_take(&node->head.lock);
+        saved_tensor *record = (more = i < node->saved_count) ? &node->saved[i] : NULL;
+        if (record && (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
+                       (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
+            if (action == RENEW_VERSION)
+                record->version = shot.version;
+            else
+                old.storage = pobj_edge_swap(&record->storage, old.storage);
+            if (action == UNSAVE_ALL)
+                old.tensor = pobj_edge_swap(&record->tensor, old.tensor);
+        }
+        pobj_lock_drop(&node->head.lock);
+        drop_saved(&old, 1);
+    }
+    drop_snapshot(&shot);
+    Py_RETURN_NONE;
+}
+
+enum { INPUT_ORIGINS, INPUT_SHAPES, INPUT_VERSIONS, OUTPUT_FORMS };
+
+static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
+{
+    if (what == OUTPUT_FORMS) {
+        const pobj_geometry *geometry = output_geometry(node, i);
+        return Py_BuildValue("NOO", shape_of(geometry), descr_of(geometry->dtype & ~POBJ_SWAPPED),
+                             geometry->layout ? (PyObject *)geometry->layout : Py_None);
+    }
+    origin from = origin_of_input(&node->inputs[i]);
+    if (what == INPUT_VERSIONS)
+        return PyLong_FromUnsignedLong(node->inputs[i].position);
+    if (what == INPUT_ORIGINS)
+        return origin_to_python(from);
+    return from.target ? shape_of(geometry_at(from)) : Py_None;
+}
+
+static PyObject *node_describe(PyObject *self, void *closure)
+{
+    graph_node *node = node_of(self);
+    if (!node)
+        return NULL;
+    pobj_lock_take(&node->head.lock);
+    uint32_t count = (intptr_t)closure == OUTPUT_FORMS ? node->output_count : node->input_count;
+    pobj_lock_drop(&node->head.lock);
+    PyObject *result = PyTuple_New(count);
+    for (uint32_t i = 0; result && i < count; i++) {
+        PyObject *item = describe_one(node, (intptr_t)closure, i);
+        if (item)
+            PyTuple_SET_ITEM(result, i, item);
+        else
+            Py_CLEAR(result);
+    }
+    return result;
+}
+
+static PyObject *node_op(PyObject *self, void *Py_UNUSED(closure))
+{
+    graph_node *node = node_of(self);
+    return node ? Py_NewRef(node->op ? (PyObject *)node->op : Py_None) : NULL;
+}
+
+static PyObject *get_option(PyObject *self, void *bit)
+{
+    graph_node *node = node_of(self);
+    return node ? PyBool_FromLong(atomic_load(&node->options) & (uintptr_t)bit) : NULL;
+}
+
+static int set_option(PyObject *self, PyObject *value, void *bit)
+{
+    graph_node *node = node_of(self);
+    if (node && value == Py_True)
+        atomic_fetch_or(&node->options, (uint8_t)(uintptr_t)bit);
+    else if (node)
+        atomic_fetch_and(&node->options, (uint8_t)~(uintptr_t)bit);
+    return node ? 0 : -1;
+}
+
+static PyMethodDef node_methods[] = {
+    {"_link_inputs", AS_METHOD(node_link), METH_FASTCALL, NULL},
+    {"_save_flat", node_save, METH_O, NULL},
+    {"_made_here", node_made, METH_O, NULL},
+    {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
+    {"_restore_saved", node_restore, METH_NOARGS, NULL},
+    {"_amend_saved", node_amend, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyGetSetDef node_getset[] = {
+    {"_node_op", node_op, NULL, NULL, NULL},
+    {"_edge_origins", node_describe, NULL, NULL, (void *)INPUT_ORIGINS},
+    {"_edge_shapes", node_describe, NULL, NULL, (void *)INPUT_SHAPES},
+    {"_edge_versions", node_describe, NULL, NULL, (void *)INPUT_VERSIONS},
+    {"_output_forms", node_describe, NULL, NULL, (void *)OUTPUT_FORMS},
+    {"_keeps_grad_dtype", get_option, set_option, NULL, (void *)NODE_KEEPS_DTYPE},
+    {"_never_spent", get_option, set_option, NULL, (void *)NODE_REUSABLE},
+    {0},
+};
+
+PyTypeObject NodeBase_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.tensor._native.NodeBase",
+    .tp_base = &Wrapper_Type,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_methods = node_methods,
+    .tp_getset = node_getset,
+};

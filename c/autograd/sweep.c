@@ -1,0 +1,367 @@
+/* One backward pass, as an iterator.
+ *
+ * It keeps the gradients that are on their way, as arrays unless they need a history or a layout.
+ * It runs an op's rules by itself when nothing else is asked of the node. All other vertices (layers,
+ * leaves, and nodes with a wrapper, which is where hooks live) it yields to the engine in Python,
+ * which calls take(), and then run() and give() if the node is to run. */
+#include "autograd.h"
+
+enum { FEW = 8 };
+
+typedef struct {
+    PyObject_HEAD
+    plan graph;
+    origin *roots; /* owned */
+    size_t root_count, position;
+    PyObject **slots;
+    uint32_t current; /* the vertex that Python has, or NO_VERTEX */
+    bool claimed, retain, on_tensors, yield_all;
+    _Atomic bool busy;
+} Sweep;
+
+static graph_node *current_node(Sweep *sweep)
+{
+    return (graph_node *)sweep->graph.vertices[sweep->current].object;
+}
+
+static void settle_current(Sweep *sweep, bool succeeded)
+{
+    if (sweep->claimed)
+        settle_node(current_node(sweep), sweep->retain, succeeded);
+    sweep->claimed = false;
+    sweep->current = NO_VERTEX;
+}
+
+static void close_sweep(Sweep *sweep)
+{
+    settle_current(sweep, false);
+    for (size_t i = 0; sweep->slots && i < sweep->graph.slot_count; i++)
+        Py_CLEAR(sweep->slots[i]);
+    free(sweep->slots);
+    sweep->slots = NULL;
+    free_plan(&sweep->graph);
+    while (sweep->root_count)
+        pobj_release(sweep->roots[--sweep->root_count].target);
+    free(sweep->roots);
+    sweep->roots = NULL;
+}
+
+static bool is_exclusive(PyObject *value)
+{
+    return PyArray_CheckExact(value) && refcount_is_unique(value) &&
+           PyArray_CHKFLAGS((PyArrayObject *)value, NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY);
+}
+
+/* Consumes a gradient, and gives one of the shape, dtype and kind that belongs at `to`. */
+static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
+{
+    const pobj_geometry *geometry = geometry_at(to);
+    bool as_array_here = !sweep->on_tensors && !geometry->layout;
+    pobj_tensor *tensor = PyArray_CheckExact(grad) ? NULL : as_tensor(grad);
+    if (as_array_here && tensor && checked_tensor(grad) && !atomic_load(&tensor->geometry)->layout) {
+        snapshot shot;
+        Py_SETREF(grad, take_snapshot(grad, WITH_DATA, &shot) < 0 ? NULL : array_of(shot.storage, shot.geometry));
+        drop_snapshot(&shot);
+    } else if (!tensor) {
+        grad = (PyObject *)as_array(grad);
+    }
+    if (!grad || PyErr_Occurred()) {
+        Py_XDECREF(grad);
+        return NULL;
+    }
+    if (as_array_here && PyArray_CheckExact(grad) && array_fits((PyArrayObject *)grad, geometry) &&
+        is_floating(geometry->dtype))
+        return grad;
+    bool keep = to.target->type == &node_type &&
+                (atomic_load(&((graph_node *)to.target)->options) & NODE_KEEPS_DTYPE);
+    PyObject *args[] = {grad, shape_of(geometry),
+                        keep ? Py_None : (PyObject *)descr_of(geometry->dtype & ~POBJ_SWAPPED),
+                        geometry->layout ? (PyObject *)geometry->layout : Py_None,
+                        as_array_here ? Py_False : Py_True};
+    PyObject *result = args[1] ? call_policy(POLICY_CONFORM, args, 5) : NULL;
+    Py_XDECREF(args[1]);
+    Py_DECREF(grad);
+    return as_array_here ? (PyObject *)as_array(result) : result;
+}
+
+/* Consumes grad. */
+static int deliver(Sweep *sweep, uint32_t index, origin to, PyObject *grad)
+{
+    PyObject **slot = &sweep->slots[sweep->graph.vertices[index].first_slot + to.index];
+    if (!(grad = conform(sweep, grad, to)))
+        return -1;
+    if (!*slot) {
+        *slot = grad;
+        return 0;
+    }
+    bool on_arrays = PyArray_CheckExact(grad);
+    bool in_place = on_arrays && is_exclusive(*slot) &&
+                    PyArray_DESCR((PyArrayObject *)grad) == PyArray_DESCR((PyArrayObject *)*slot);
+    PyObject *sum = (in_place ? PyNumber_InPlaceAdd : PyNumber_Add)(*slot, grad);
+    Py_DECREF(grad);
+    Py_SETREF(*slot, on_arrays ? (PyObject *)as_array(sum) : sum);
+    return *slot ? 0 : -1;
+}
+
+static const uint32_t *current_edges(Sweep *sweep)
+{
+    return sweep->graph.edges + sweep->graph.vertices[sweep->current].first_edge;
+}
+
+/* Consumes the gradients, one or NULL for each input, also if status says that making them failed. */
+static int pass_on(Sweep *sweep, PyObject **grads, int status)
+{
+    graph_node *node = current_node(sweep);
+    const uint32_t *edges = current_edges(sweep);
+    for (uint32_t i = 0; i < node->input_count; i++) {
+        if (grads[i] && status == 0 && edges[i] != NO_VERTEX)
+            status = deliver(sweep, edges[i], origin_of_input(&node->inputs[i]), grads[i]);
+        else
+            Py_XDECREF(grads[i]);
+    }
+    settle_current(sweep, status == 0);
+    return status;
+}
+
+static PyObject **empty_grads(uint32_t count, PyObject **local)
+{
+    PyObject **grads = count <= FEW ? memset(local, 0, FEW * sizeof *local) : calloc(count, sizeof *grads);
+    return grads ? grads : (PyObject **)PyErr_NoMemory();
+}
+
+/* Runs the current node, an op, and consumes its gradient. */
+static int run_on_arrays(Sweep *sweep, PyObject **slot)
+{
+    graph_node *node = current_node(sweep);
+    PyObject *local[FEW], **grads = empty_grads(node->input_count, local);
+    if (!grads)
+        return -1;
+    int status = *slot ? run_rules(node, *slot, NULL, current_edges(sweep), grads) : 0;
+    Py_CLEAR(*slot); /* first, so that a rule that returned it passes it on unshared */
+    status = pass_on(sweep, grads, status);
+    if (grads != local)
+        free(grads);
+    return status;
+}
+
+static PyObject *advance(Sweep *sweep, PyObject *Py_UNUSED(ignored))
+{
+    settle_current(sweep, false);
+    while (sweep->position < sweep->graph.size) {
+        uint32_t index = sweep->graph.order[sweep->position++];
+        const vertex *at = &sweep->graph.vertices[index];
+        graph_node *node = at->object->type == &node_type ? (graph_node *)at->object : NULL;
+        bool has_grad = false;
+        for (uint32_t i = 0; i < (node ? node->output_count : 1) && !has_grad; i++)
+            has_grad = sweep->slots[at->first_slot + i];
+        if (!has_grad && !at->runs)
+            continue;
+        if (at->runs && claim_node(node, sweep->retain) < 0)
+            return NULL;
+        sweep->current = index;
+        sweep->claimed = at->runs;
+        if (!at->runs || !node->op || node->distributed || sweep->on_tensors || sweep->yield_all ||
+            (pobj_word(at->object) & POBJ_WRAPPED))
+            return Py_BuildValue("NO", pobj_wrap(at->object), at->runs ? Py_True : Py_False);
+        if (run_on_arrays(sweep, &sweep->slots[at->first_slot]) < 0 ||
+            (sweep->position % 1024 == 0 && PyErr_CheckSignals() < 0))
+            return NULL;
+    }
+    return NULL;
+}
+
+/* Consumes a slot's value. An exclusive tensor shares its data with nothing. */
+static PyObject *slot_to_tensor(PyObject *value, bool exclusive)
+{
+    if (!PyArray_CheckExact(value)) {
+        if (exclusive)
+            Py_SETREF(value, PyObject_CallMethod(value, "clone", NULL));
+        return value;
+    }
+    if (exclusive && !is_exclusive(value))
+        Py_SETREF(value, PyArray_NewCopy((PyArrayObject *)value, NPY_CORDER));
+    if (value)
+        Py_SETREF(value, finish_tensor(new_result((PyArrayObject *)value, NULL, 0, true)));
+    return value;
+}
+
+static PyObject *take(Sweep *sweep, PyObject *exclusive)
+{
+    if (sweep->current == NO_VERTEX)
+        return PyErr_Format(PyExc_RuntimeError, "the sweep is at no vertex");
+    const vertex *at = &sweep->graph.vertices[sweep->current];
+    uint32_t count = at->object->type == &node_type ? current_node(sweep)->output_count : 1;
+    PyObject *grads = PyList_New(count);
+    for (uint32_t i = 0; grads && i < count; i++) {
+        PyObject *value = sweep->slots[at->first_slot + i];
+        sweep->slots[at->first_slot + i] = NULL;
+        if ((value = value ? slot_to_tensor(value, exclusive == Py_True) : Py_None))
+            PyList_SET_ITEM(grads, i, value);
+        else
+            Py_CLEAR(grads);
+    }
+    return grads;
+}
+
+static PyObject *run(Sweep *sweep, PyObject *args)
+{
+    PyObject *gradient, *saved;
+    if (!PyArg_ParseTuple(args, "OO", &gradient, &saved) || !checked_tensor(gradient))
+        return NULL;
+    if (!sweep->claimed || !current_node(sweep)->op || (saved != Py_None && !PyTuple_Check(saved)))
+        return PyErr_Format(PyExc_RuntimeError, "the sweep is at no op that runs");
+    graph_node *node = current_node(sweep);
+    PyObject *local[FEW], **grads = empty_grads(node->input_count, local);
+    if (!grads)
+        return NULL;
+    int status = run_rules(node, gradient, saved == Py_None ? NULL : saved, current_edges(sweep), grads);
+    PyObject *result = status < 0 ? NULL : PyList_New(node->input_count);
+    for (uint32_t i = 0; i < node->input_count; i++) {
+        if (result)
+            PyList_SET_ITEM(result, i, grads[i] ? grads[i] : Py_None);
+        else
+            Py_XDECREF(grads[i]);
+    }
+    if (grads != local)
+        free(grads);
+    return result;
+}
+
+/* Empties the list, so that a gradient which nothing else holds need not be copied later. */
+static PyObject *give(Sweep *sweep, PyObject *list)
+{
+    if (!sweep->claimed || !PyList_Check(list))
+        return PyErr_Format(PyExc_RuntimeError, "the sweep is at no node that runs");
+    uint32_t count = current_node(sweep)->input_count;
+    PyObject *local[FEW], **grads = empty_grads(count, local);
+    if (!grads)
+        return NULL;
+    int status = 0;
+    for (uint32_t i = 0; i < count && i < PyList_GET_SIZE(list) && status == 0; i++) {
+        if (!(grads[i] = PyList_GetItemRef(list, i)))
+            status = -1;
+        else if (grads[i] == Py_None)
+            grads[i] = NULL;
+    }
+    status = pass_on(sweep, grads, status < 0 ? status : PyList_Clear(list));
+    if (grads != local)
+        free(grads);
+    return status < 0 ? NULL : Py_None;
+}
+
+static PyObject *seed(Sweep *sweep, PyObject *args)
+{
+    Py_ssize_t i;
+    PyObject *grad;
+    if (!PyArg_ParseTuple(args, "nO", &i, &grad))
+        return NULL;
+    if ((size_t)i >= sweep->root_count)
+        return PyErr_Format(PyExc_IndexError, "no such root");
+    origin root = sweep->roots[i];
+    uint32_t index = root.target ? find_vertex(&sweep->graph, root.target) : NO_VERTEX;
+    if (index == NO_VERTEX ||
+        (sweep->graph.marks[sweep->graph.vertices[index].first_slot + root.index] & SLOT_BLOCKED))
+        Py_RETURN_NONE;
+    return deliver(sweep, index, root, Py_NewRef(grad)) < 0 ? NULL : Py_None;
+}
+
+static PyObject *reaches(Sweep *sweep, PyObject *value)
+{
+    origin to;
+    if (origin_from_python(value, &to) < 0)
+        return NULL;
+    uint32_t index = to.target ? find_vertex(&sweep->graph, to.target) : NO_VERTEX;
+    return PyBool_FromLong(
+        index != NO_VERTEX &&
+        (sweep->graph.marks[sweep->graph.vertices[index].first_slot + to.index] & SLOT_REACHED));
+}
+
+static PyObject *finish(Sweep *sweep, PyObject *Py_UNUSED(ignored))
+{
+    close_sweep(sweep);
+    Py_RETURN_NONE;
+}
+
+/* Rules and hooks run inside these calls, and could reach the sweep through a frame. */
+static PyObject *alone(PyObject *(*step)(Sweep *, PyObject *), PyObject *self, PyObject *arg)
+{
+    Sweep *sweep = (Sweep *)self;
+    if (atomic_exchange(&sweep->busy, true))
+        return PyErr_Format(PyExc_RuntimeError, "the sweep is already running");
+    PyObject *result = step(sweep, arg);
+    atomic_store_explicit(&sweep->busy, false, memory_order_release); /* pairs with the exchange */
+    return result;
+}
+
+#define ALONE(step)                                                                                \
+    static PyObject *sweep_##step(PyObject *self, PyObject *arg) { return alone(step, self, arg); }
+ALONE(take) ALONE(run) ALONE(give) ALONE(seed) ALONE(reaches) ALONE(finish)
+
+static PyObject *sweep_next(PyObject *self) { return alone(advance, self, NULL); }
+
+static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *blocked)
+{
+    size_t count = (size_t)PyTuple_GET_SIZE(outputs);
+    if (!(sweep->roots = pobj_alloc((count + 1) * sizeof(origin)))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    while (sweep->root_count < count) {
+        snapshot shot;
+        if (take_snapshot(PyTuple_GET_ITEM(outputs, (Py_ssize_t)sweep->root_count), WITH_ORIGIN, &shot) < 0)
+            return -1;
+        sweep->roots[sweep->root_count++] = shot.from;
+        pobj_release((pobj_object *)shot.storage);
+    }
+    if (make_plan(&sweep->graph, sweep->roots, count, wanted, blocked) < 0)
+        return -1;
+    if (!(sweep->slots = calloc(sweep->graph.slot_count + 1, sizeof(PyObject *))))
+        PyErr_NoMemory();
+    return sweep->slots ? 0 : -1;
+}
+
+static PyObject *sweep_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(kwargs))
+{
+    PyObject *outputs, *wanted, *blocked;
+    int retain, on_tensors, yield_all;
+    if (!PyArg_ParseTuple(args, "O!OO!ppp", &PyTuple_Type, &outputs, &wanted, &PyTuple_Type, &blocked,
+                          &retain, &on_tensors, &yield_all))
+        return NULL;
+    if (wanted != Py_None && !PyTuple_Check(wanted))
+        return PyErr_Format(PyExc_TypeError, "wanted must be a tuple or None");
+    Sweep *sweep = (Sweep *)PyType_GenericAlloc(cls, 0);
+    if (!sweep)
+        return NULL;
+    sweep->current = NO_VERTEX;
+    sweep->retain = retain;
+    sweep->on_tensors = on_tensors;
+    sweep->yield_all = yield_all;
+    if (start(sweep, outputs, wanted, blocked) < 0)
+        Py_CLEAR(sweep);
+    return (PyObject *)sweep;
+}
+
+static void sweep_dealloc(PyObject *self)
+{
+    close_sweep((Sweep *)self);
+    PyObject_Free(self);
+}
+
+static PyMethodDef sweep_methods[] = {
+    {"seed", sweep_seed, METH_VARARGS, NULL}, {"reaches", sweep_reaches, METH_O, NULL},
+    {"take", sweep_take, METH_O, NULL},       {"run", sweep_run, METH_VARARGS, NULL},
+    {"give", sweep_give, METH_O, NULL},       {"close", sweep_finish, METH_NOARGS, NULL},
+    {0},
+};
+
+PyTypeObject Sweep_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.tensor._native.Sweep",
+    .tp_basicsize = sizeof(Sweep),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = sweep_new,
+    .tp_iter = PyObject_SelfIter,
+    .tp_iternext = sweep_next,
+    .tp_methods = sweep_methods,
+    .tp_dealloc = sweep_dealloc,
+};

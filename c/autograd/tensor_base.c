@@ -1,0 +1,316 @@
+/* The part of Tensor that reads the native struct. */
+#include "autograd.h"
+
+static PyObject *tensor_initialize(PyObject *self, PyObject *args)
+{
+    PyObject *value, *layout;
+    if (!PyArg_ParseTuple(args, "OO", &value, &layout))
+        return NULL;
+    pobj_tensor *tensor = (pobj_tensor *)native_typed(self, &pobj_tensor_type, "Tensor");
+    PyArrayObject *array = tensor ? as_array(Py_NewRef(value)) : NULL;
+    if (!array)
+        return NULL;
+    pobj_storage *storage = storage_adopt(array);
+    pobj_geometry *geometry = pobj_alloc(pobj_geometry_size((size_t)PyArray_NDIM(array)));
+    bool first = false;
+    if (storage && geometry) {
+        geometry->layout = NULL;
+        describe_array(geometry, array, storage);
+        pobj_lock_take(&tensor->head.lock);
+        if ((first = !atomic_load(&tensor->geometry))) {
+            if (layout != Py_None) {
+                geometry->layout = Py_NewRef(layout);
+                atomic_fetch_or(&tensor->head.flags, POBJ_HOSTED);
+            }
+            tensor->own_geometry = true;
+            atomic_store(&tensor->geometry, geometry);
+            tensor->storage = pobj_edge_of(&storage->head);
+        }
+        pobj_lock_drop(&tensor->head.lock);
+    }
+    Py_DECREF(array);
+    if (first)
+        Py_RETURN_NONE;
+    pobj_release((pobj_object *)storage);
+    free(geometry);
+    if (!storage || !geometry)
+        return PyErr_NoMemory();
+    return PyErr_Format(PyExc_RuntimeError, "a Tensor is initialised only once; use copy_()");
+}
+
+static PyObject *tensor_array(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    snapshot shot;
+    if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
+        return NULL;
+    PyObject *array = array_of(shot.storage, shot.geometry);
+    drop_snapshot(&shot);
+    return array;
+}
+
+static PyObject *tensor_export(PyObject *self, PyObject *writable)
+{
+    snapshot shot;
+    if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
+        return NULL;
+    PyObject *array = export_array(shot.storage, shot.geometry, writable == Py_True);
+    drop_snapshot(&shot);
+    return array;
+}
+
+static PyObject *tensor_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    snapshot shot;
+    if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
+        return NULL;
+    return wrap_owned(&shot.storage->head);
+}
+
+static PyObject *tensor_peek_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    pobj_tensor *tensor = checked_tensor(self);
+    return tensor ? read_field(&tensor->head, &tensor->storage) : NULL;
+}
+
+static PyObject *tensor_release_data(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    pobj_tensor *tensor = checked_tensor(self);
+    if (!tensor)
+        return NULL;
+    pobj_field_store(&tensor->head, &tensor->storage, NULL);
+    Py_RETURN_NONE;
+}
+
+static PyObject *tensor_refill(PyObject *self, PyObject *value)
+{
+    pobj_tensor *tensor = checked_tensor(self);
+    pobj_object *storage = tensor ? native_typed(value, &pobj_storage_type, "_refill()") : NULL;
+    if (!storage)
+        return NULL;
+    const pobj_geometry *at = atomic_load(&tensor->geometry);
+    int64_t low, high;
+    pobj_extent(pobj_itemsize(at->dtype), at->ndim, at->dims, at->dims + at->ndim, &low, &high);
+    if (at->offset + (size_t)high > pobj_storage_size(storage))
+        return PyErr_Format(PyExc_ValueError, "the storage is too small for this tensor");
+    refill(tensor, (pobj_storage *)storage);
+    Py_RETURN_NONE;
+}
+
+static PyObject *tensor_origin(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    snapshot shot;
+    if (take_snapshot(self, WITH_ORIGIN | EVEN_IF_STALE, &shot) < 0)
+        return NULL;
+    PyObject *result = origin_to_python(shot.from);
+    drop_snapshot(&shot);
+    return result;
+}
+
+static PyObject *tensor_alias(PyObject *self, PyObject *args)
+{
+    PyObject *history = Py_None, *layout = NULL;
+    int is_view = 0;
+    origin from;
+    snapshot shot;
+    if (!PyArg_ParseTuple(args, "|OpO", &history, &is_view, &layout) ||
+        origin_from_python(history, &from) < 0 || report_read(self) < 0 ||
+        take_snapshot(self, 0, &shot) < 0)
+        return NULL;
+    pobj_tensor *alias = new_tensor(shot.storage, shot.geometry);
+    if (!alias)
+        return NULL;
+    if (is_view)
+        mark_view(alias, &shot, true);
+    else
+        alias->detached = true;
+    pobj_retain(from.target);
+    put_origin(alias, from);
+    if (layout) {
+        pobj_geometry *geometry = atomic_load(&alias->geometry);
+        Py_XDECREF(geometry->layout);
+        geometry->layout = layout == Py_None ? NULL : Py_NewRef(layout);
+    }
+    return finish_tensor(alias);
+}
+
+static PyMethodDef tensor_methods[] = {
+    {"_initialize", tensor_initialize, METH_VARARGS, NULL},
+    {"_array", tensor_array, METH_NOARGS, NULL},
+    {"_export", tensor_export, METH_O, NULL},
+    {"_peek_storage", tensor_peek_storage, METH_NOARGS, NULL},
+    {"_refill", tensor_refill, METH_O, NULL},
+    {"_origin", tensor_origin, METH_NOARGS, NULL},
+    {"_alias", tensor_alias, METH_VARARGS, NULL},
+    {"storage", tensor_storage, METH_NOARGS,
+     "storage($self, /)\n--\n\nThe Storage that this tensor shares with its aliases."},
+    {"release_data", tensor_release_data, METH_NOARGS,
+     "release_data($self, /)\n--\n\n"
+     "Drop this tensor's hold on its storage. Shape, dtype, history and .grad stay."},
+    {0},
+};
+
+enum { SHAPE, NDIM, DTYPE, LAYOUT, SERIAL, GRAD, GRAD_FN, VERSION, HAS_DATA, STOPPED, TRACKED,
+       IS_LEAF, GUARDED };
+
+static PyObject *get_attribute(PyObject *self, void *closure)
+{
+    pobj_tensor *tensor = checked_tensor(self);
+    if (!tensor)
+        return NULL;
+    const pobj_geometry *geometry = atomic_load(&tensor->geometry);
+    switch ((intptr_t)closure) {
+    case SHAPE:
+        return shape_of(geometry);
+    case NDIM:
+        return PyLong_FromLong(geometry->ndim);
+    case DTYPE:
+        return Py_NewRef(descr_of(geometry->dtype & ~POBJ_SWAPPED));
+    case LAYOUT:
+        return Py_NewRef(geometry->layout ? (PyObject *)geometry->layout : Py_None);
+    case SERIAL:
+        return PyLong_FromUnsignedLongLong(tensor->serial);
+    case GRAD:
+        return read_field(&tensor->head, &tensor->grad);
+    case GRAD_FN: {
+        PyObject *node = read_field(&tensor->head, &tensor->grad_fn);
+        if (node && as_tensor(node))
+            Py_SETREF(node, Py_None);
+        return node;
+    }
+    }
+    pobj_lock_take(&tensor->head.lock);
+    pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
+    uint32_t version = storage ? atomic_load(&storage->version) : 0;
+    bool tracked = tensor->requires_grad, guarded = tensor->guarded;
+    bool is_leaf = pobj_type_of(pobj_target(tensor->grad_fn)) != &node_type;
+    pobj_lock_drop(&tensor->head.lock);
+    switch ((intptr_t)closure) {
+    case VERSION:
+        return PyLong_FromUnsignedLong(version);
+    case HAS_DATA:
+        return PyBool_FromLong(storage != NULL);
+    case STOPPED:
+        return PyBool_FromLong(!tracked);
+    case TRACKED:
+        return PyBool_FromLong(tracked);
+    case IS_LEAF:
+        return PyBool_FromLong(is_leaf);
+    default:
+        return PyBool_FromLong(guarded);
+    }
+}
+
+static int set_attribute(PyObject *self, PyObject *value, void *closure)
+{
+    if ((intptr_t)closure == GRAD)
+        return set_grad(self, value);
+    pobj_tensor *tensor = checked_tensor(self);
+    if (!tensor)
+        return -1;
+    if (!value || !(PyBool_Check(value) || PyArray_IsScalar(value, Bool))) {
+        PyErr_Format(PyExc_TypeError, "stop_gradient and requires_grad must be True or False, not %T",
+                     value ? value : Py_None);
+        return -1;
+    }
+    bool tracked = PyObject_IsTrue(value) == ((intptr_t)closure == TRACKED);
+    if (tracked && is_complex(atomic_load(&tensor->geometry)->dtype)) {
+        PyErr_SetString(PyExc_TypeError, "complex tensors cannot have gradients");
+        return -1;
+    }
+    pobj_lock_take(&tensor->head.lock);
+    tensor->requires_grad = tracked;
+    pobj_lock_drop(&tensor->head.lock);
+    return 0;
+}
+
+#define READ_ONLY(name, which, doc) {name, get_attribute, NULL, doc, (void *)which}
+#define WRITABLE(name, which, doc) {name, get_attribute, set_attribute, doc, (void *)which}
+
+static PyGetSetDef tensor_getset[] = {
+    READ_ONLY("shape", SHAPE, "The size of each axis, as a tuple."),
+    READ_ONLY("ndim", NDIM, "The number of axes."),
+    READ_ONLY("dtype", DTYPE, "The NumPy dtype, in native byte order."),
+    READ_ONLY("grad_fn", GRAD_FN, "The node that made this tensor, or None for a leaf."),
+    READ_ONLY("is_leaf", IS_LEAF, "Whether no recorded op made this tensor."),
+    READ_ONLY("inplace_version", VERSION, "In-place writes to the storage so far; 0 if released."),
+    READ_ONLY("has_data", HAS_DATA, "False after release_data()."),
+    READ_ONLY("_layout", LAYOUT, NULL),
+    READ_ONLY("_serial", SERIAL, NULL),
+    READ_ONLY("_guarded", GUARDED, NULL),
+    WRITABLE("grad", GRAD, "The gradient that backward has accumulated, or None."),
+    WRITABLE("stop_gradient", STOPPED, "Whether gradients stop here."),
+    WRITABLE("requires_grad", TRACKED, "The opposite of stop_gradient."),
+    {0},
+};
+
+PyTypeObject TensorBase_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.tensor._native.TensorBase",
+    .tp_base = &Wrapper_Type,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_methods = tensor_methods,
+    .tp_getset = tensor_getset,
+};
+
+static PyObject *adopt(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    PyArrayObject *array = as_array(Py_NewRef(value));
+    PyObject *tensor = array ? finish_tensor(new_result(array, NULL, 0, true)) : NULL;
+    Py_XDECREF(array);
+    return tensor;
+}
+
+static PyObject *adopt_view(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (!check_count("adopt_view", count, 2))
+        return NULL;
+    snapshot source = {.storage = (pobj_storage *)native_typed(args[1], &pobj_storage_type, "a view")};
+    PyArrayObject *array = source.storage ? as_array(Py_NewRef(args[0])) : NULL;
+    PyObject *tensor = array ? finish_tensor(new_result(array, &source, 1, false)) : NULL;
+    Py_XDECREF(array);
+    return tensor;
+}
+
+static PyObject *storage_facts(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    pobj_storage *storage = (pobj_storage *)native_typed(value, &pobj_storage_type, "Storage");
+    return storage ? Py_BuildValue("NnI", PyLong_FromVoidPtr(storage->data),
+                                   (Py_ssize_t)storage->nbytes, atomic_load(&storage->version))
+                   : NULL;
+}
+
+static PyObject *storage_bytes(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    pobj_storage *storage = (pobj_storage *)native_typed(value, &pobj_storage_type, "Storage");
+    if (!storage)
+        return NULL;
+    union {
+        pobj_geometry geometry;
+        char room[sizeof(pobj_geometry) + 2 * sizeof(int64_t)];
+    } flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
+    memcpy(flat.room + sizeof flat.geometry, (int64_t[]){(int64_t)storage->nbytes, 1}, 2 * sizeof(int64_t));
+    return export_array(storage, &flat.geometry, false);
+}
+
+static PyObject *made_since(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *value;
+    unsigned long long serial;
+    pobj_tensor *tensor = PyArg_ParseTuple(args, "OK", &value, &serial) ? checked_tensor(value) : NULL;
+    return tensor ? PyBool_FromLong(pobj_serial_follows(tensor->serial, serial)) : NULL;
+}
+
+static PyObject *next_serial(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return PyLong_FromUnsignedLongLong(pobj_next_serial());
+}
+
+PyMethodDef tensor_functions[] = {
+    {"adopt", adopt, METH_O, NULL},
+    {"adopt_view", AS_METHOD(adopt_view), METH_FASTCALL, NULL},
+    {"storage_facts", storage_facts, METH_O, NULL},
+    {"storage_bytes", storage_bytes, METH_O, NULL},
+    {"made_since", made_since, METH_VARARGS, NULL},
+    {"next_serial", next_serial, METH_NOARGS, NULL},
+    {0},
+};

@@ -1,0 +1,196 @@
+/* The steps that change a tensor which other threads may be using: writing in place, and setting or
+ * adding to .grad.
+ *
+ * None of them waits. Each takes a value that was computed from an earlier look, and fails if the
+ * tensor has changed since; the caller then computes again. */
+#include "autograd.h"
+
+/* True if the caller now has the storage to itself, with the version counted up. */
+static bool begin_write(pobj_storage *storage, uint32_t version)
+{
+    if (!try_write(storage))
+        return false;
+    if (atomic_compare_exchange_strong(&storage->version, &version, version + 1))
+        return true;
+    pobj_lock_drop(&storage->writer);
+    return false;
+}
+
+static PyObject *version_for_write(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    snapshot shot;
+    if (take_snapshot(value, WITH_DATA, &shot) < 0)
+        return NULL;
+    bool readonly = shot.storage->readonly;
+    drop_snapshot(&shot);
+    if (readonly)
+        return PyErr_Format(PyExc_ValueError, "this tensor shares a read-only array: clone() it");
+    return PyLong_FromUnsignedLong(shot.version);
+}
+
+static PyObject *write_in_place(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *value, *index, *values, *heir;
+    unsigned int version;
+    snapshot shot, history = {0};
+    if (!PyArg_ParseTuple(args, "OIOO!O", &value, &version, &index, &PyArray_Type, &values, &heir) ||
+        take_snapshot(value, WITH_DATA, &shot) < 0)
+        return NULL;
+    PyObject *array = NULL, *result = NULL;
+    if ((heir != Py_None && take_snapshot(heir, WITH_ORIGIN | EVEN_IF_STALE, &history) < 0) ||
+        !(array = array_of(shot.storage, shot.geometry)))
+        goto done;
+    if (!begin_write(shot.storage, version)) {
+        result = Py_False;
+        goto done;
+    }
+    result = PyObject_SetItem(array, index, values) < 0 ? NULL : Py_True;
+    if (result && heir != Py_None) {
+        pobj_lock_take(&shot.tensor->head.lock);
+        uint32_t rewrites = atomic_fetch_add(&shot.storage->rewrites, 1) + 1;
+        history.from.target = pobj_target(put_origin(shot.tensor, history.from));
+        shot.tensor->rewrites = rewrites; /* also if it was released meanwhile */
+        pobj_lock_drop(&shot.tensor->head.lock);
+    }
+    pobj_lock_drop(&shot.storage->writer);
+done:
+    Py_XDECREF(array);
+    drop_snapshot(&history);
+    drop_snapshot(&shot);
+    return result;
+}
+
+static PyObject *count_write(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *value;
+    unsigned int before;
+    snapshot shot;
+    if (!PyArg_ParseTuple(args, "OI", &value, &before) || take_snapshot(value, 0, &shot) < 0)
+        return NULL;
+    if (shot.storage && !atomic_compare_exchange_strong(&shot.storage->version, &before, before + 1))
+        atomic_fetch_add(&shot.storage->rewrites, 1); /* the layer did write, and that is counted */
+    drop_snapshot(&shot);
+    Py_RETURN_NONE;
+}
+
+/* ---- .grad ----
+ *
+ * A .grad that backward made stays the same object as later passes add to it: its storage is
+ * replaced by one with the sum, so no reader sees half of one. Whoever takes it from its owner, or
+ * wants to build on its value, first ends that by clearing `accumulates`. */
+
+static void set_accumulates(pobj_object *object, bool value)
+{
+    if (!object)
+        return;
+    pobj_lock_take(&object->lock);
+    ((pobj_tensor *)object)->accumulates = value;
+    pobj_lock_drop(&object->lock);
+}
+
+static int check_grad_shape(pobj_tensor *owner, pobj_tensor *grad)
+{
+    PyObject *expected = shape_of(atomic_load(&owner->geometry));
+    PyObject *found = expected ? shape_of(atomic_load(&grad->geometry)) : NULL;
+    int same = found ? PyObject_RichCompareBool(expected, found, Py_EQ) : -1;
+    if (same == 0)
+        PyErr_Format(PyExc_ValueError, ".grad must have the tensor's shape %R, not %R", expected, found);
+    Py_XDECREF(expected);
+    Py_XDECREF(found);
+    return same > 0 ? 0 : -1;
+}
+
+int set_grad(PyObject *self, PyObject *value)
+{
+    pobj_tensor *tensor = checked_tensor(self), *grad = NULL;
+    if (!tensor)
+        return -1;
+    if (value && value != Py_None && (!(grad = checked_tensor(value)) || check_grad_shape(tensor, grad) < 0))
+        return -1;
+    set_accumulates((pobj_object *)grad, false); /* the user may share it between tensors */
+    pobj_object *old = pobj_field_exchange(&tensor->head, &tensor->grad, (pobj_object *)grad);
+    set_accumulates(old, false);
+    pobj_release(old);
+    return 0;
+}
+
+static PyObject *replace_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    pobj_tensor *tensor, *old = NULL, *grad;
+    if (!check_count("replace_grad", count, 4) || !(tensor = checked_tensor(args[0])) ||
+        (args[1] != Py_None && !(old = checked_tensor(args[1]))) || !(grad = checked_tensor(args[2])))
+        return NULL;
+    set_accumulates(&grad->head, args[3] == Py_True);
+    return PyBool_FromLong(
+        pobj_field_compare_exchange(&tensor->head, &tensor->grad, (pobj_object *)old, &grad->head));
+}
+
+/* 1 if the sum is in place, 0 to try again, 2 if this gradient takes no more, -1 on error. */
+static int try_adding(snapshot *shot, PyObject *addend)
+{
+    PyObject *old = array_of(shot->storage, shot->geometry);
+    PyArrayObject *sum = old ? as_array(PyNumber_Add(old, addend)) : NULL;
+    if (!sum) {
+        Py_XDECREF(old);
+        return -1;
+    }
+    bool fits = array_fits(sum, shot->geometry) && PyArray_IS_C_CONTIGUOUS(sum) &&
+                PyArray_IS_C_CONTIGUOUS((PyArrayObject *)old) && !shot->geometry->offset;
+    pobj_storage *fresh = fits ? storage_adopt(sum) : NULL;
+    Py_DECREF(sum);
+    Py_DECREF(old);
+    if (!fresh)
+        return fits ? -1 : 2;
+    atomic_store(&fresh->version, shot->version + 1);
+
+    pobj_tensor *grad = shot->tensor;
+    pobj_field edge = pobj_edge_of(&fresh->head);
+    pobj_lock_take(&grad->head.lock);
+    int outcome = !grad->accumulates ? 2
+                                     : pobj_target(grad->storage) == &shot->storage->head &&
+                                           begin_write(shot->storage, shot->version);
+    if (outcome == 1) {
+        edge = pobj_edge_swap(&grad->storage, edge);
+        grad->rewrites = 0;
+        pobj_lock_drop(&shot->storage->writer);
+    }
+    pobj_lock_drop(&grad->head.lock);
+    pobj_edge_drop(edge);
+    return outcome;
+}
+
+static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    pobj_tensor *grad = check_count("add_to_grad", count, 2) ? checked_tensor(args[0]) : NULL;
+    if (!grad)
+        return NULL;
+    int outcome = args[1] == Py_None ? 2 : 0;
+    while (outcome == 0) {
+        snapshot shot;
+        pobj_lock_take(&grad->head.lock);
+        bool accumulates = grad->accumulates && !grad->requires_grad;
+        pobj_lock_drop(&grad->head.lock);
+        if (!accumulates)
+            break;
+        if (take_snapshot(args[0], WITH_DATA, &shot) < 0)
+            return NULL;
+        outcome = try_adding(&shot, args[1]);
+        drop_snapshot(&shot);
+        if (outcome == 0) { /* a writer may be waiting to attach again */
+            Py_BEGIN_ALLOW_THREADS
+            Py_END_ALLOW_THREADS
+        }
+    }
+    if (outcome != 1)
+        set_accumulates(&grad->head, false);
+    return outcome < 0 ? NULL : PyBool_FromLong(outcome == 1);
+}
+
+PyMethodDef write_functions[] = {
+    {"version_for_write", version_for_write, METH_O, NULL},
+    {"write_in_place", write_in_place, METH_VARARGS, NULL},
+    {"count_write", count_write, METH_VARARGS, NULL},
+    {"replace_grad", AS_METHOD(replace_grad), METH_FASTCALL, NULL},
+    {"add_to_grad", AS_METHOD(add_to_grad), METH_FASTCALL, NULL},
+    {0},
+};

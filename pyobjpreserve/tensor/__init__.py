@@ -1,0 +1,162 @@
+"""Tensors, autograd and PyLayer over NumPy, safe on threads with no GIL."""
+
+import numpy as _np
+
+from . import _watch as _watch
+from ._anomaly import detect_anomaly
+from ._context import PyLayerContext
+from ._creation import (
+    arange,
+    empty,
+    from_dlpack,
+    from_numpy,
+    full,
+    ones,
+    ones_like,
+    to_tensor,
+    zeros,
+    zeros_like,
+)
+from ._engine import backward, grad
+from ._gradcheck import gradcheck
+from ._inplace import add_, copy_, multiply_, subtract_, zero_
+from ._math import (
+    abs,
+    add,
+    allclose,
+    cast,
+    clip,
+    cos,
+    divide,
+    equal_all,
+    exp,
+    log,
+    matmul,
+    maximum,
+    minimum,
+    multiply,
+    pow,
+    relu,
+    sigmoid,
+    sin,
+    sqrt,
+    square,
+    subtract,
+    tanh,
+    where,
+)
+from ._modes import enable_grad, no_grad, saved_tensors_hooks, set_grad_enabled
+from ._native import is_grad_enabled
+from ._node import Node
+from ._offload import offload_saved
+from ._pylayer import PyLayer, once_differentiable
+from ._random import dropout, rand, randn, seed
+from ._recompute import recompute
+from ._reductions import argmax, cross_entropy, log_softmax, max, mean, min, softmax, sum
+from ._shapes import concat, flatten, reshape, split, stack, transpose
+from ._tensor import Storage, Tensor
+
+bool = _np.dtype("bool")
+int8 = _np.dtype("int8")
+int16 = _np.dtype("int16")
+int32 = _np.dtype("int32")
+int64 = _np.dtype("int64")
+uint8 = _np.dtype("uint8")
+uint16 = _np.dtype("uint16")
+uint32 = _np.dtype("uint32")
+uint64 = _np.dtype("uint64")
+float16 = _np.dtype("float16")
+float32 = _np.dtype("float32")
+float64 = _np.dtype("float64")
+complex64 = _np.dtype("complex64")
+complex128 = _np.dtype("complex128")
+
+__all__ = [
+    "Node",
+    "PyLayer",
+    "PyLayerContext",
+    "Storage",
+    "Tensor",
+    "abs",
+    "add",
+    "add_",
+    "allclose",
+    "arange",
+    "argmax",
+    "backward",
+    "bool",
+    "cast",
+    "clip",
+    "complex64",
+    "complex128",
+    "concat",
+    "copy_",
+    "cos",
+    "cross_entropy",
+    "detect_anomaly",
+    "divide",
+    "dropout",
+    "empty",
+    "enable_grad",
+    "equal_all",
+    "exp",
+    "flatten",
+    "float16",
+    "float32",
+    "float64",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "grad",
+    "gradcheck",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "log",
+    "log_softmax",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "multiply",
+    "multiply_",
+    "no_grad",
+    "offload_saved",
+    "once_differentiable",
+    "ones",
+    "ones_like",
+    "pow",
+    "rand",
+    "randn",
+    "recompute",
+    "relu",
+    "reshape",
+    "saved_tensors_hooks",
+    "seed",
+    "set_grad_enabled",
+    "sigmoid",
+    "sin",
+    "softmax",
+    "split",
+    "sqrt",
+    "square",
+    "stack",
+    "subtract",
+    "subtract_",
+    "sum",
+    "tanh",
+    "to_tensor",
+    "transpose",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "where",
+    "zero_",
+    "zeros",
+    "zeros_like",
+]

@@ -1,0 +1,75 @@
+"""Finding the op or layer that first makes a NaN or an infinity."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from contextlib import ContextDecorator
+from typing import Any, Self
+
+import numpy as np
+
+from . import _modes
+from ._convert import is_tensor
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_FINITE, _INFINITE, _NAN = range(3)
+
+
+class detect_anomaly(ContextDecorator):
+    """Raise ``RuntimeError`` when an op or layer makes a NaN or an infinity, forward or backward.
+
+    Nodes recorded inside the block keep the stack of their forward call, and are also checked by a
+    backward pass outside it.
+    """
+
+    def __enter__(self) -> Self:
+        quiet = np.errstate(divide="ignore", over="ignore", invalid="ignore")  # we say it better
+        quiet.__enter__()
+        _modes.change(anomaly=(*_modes.current().anomaly, quiet))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        stack = _modes.current().anomaly
+        if stack:
+            _modes.change(anomaly=stack[:-1])
+            stack[-1].__exit__(*exception)
+
+
+def forward_stack() -> traceback.StackSummary:
+    frames = traceback.walk_stack(sys._getframe(1))
+    outside = (item for item in frames if not item[0].f_code.co_filename.startswith(_PACKAGE))
+    stack = traceback.StackSummary.extract(outside, limit=32, lookup_lines=False)
+    stack.reverse()
+    return stack
+
+
+def worst(values: Iterable[Any]) -> int:
+    found = _FINITE
+    for value in values:
+        if is_tensor(value) and value.has_data and value.dtype.kind in "fc":
+            array = value._array()
+            if not np.isfinite(array).all():
+                found = max(found, _NAN if np.isnan(array).any() else _INFINITE)
+        elif type(value) is float and not math.isfinite(value):
+            found = max(found, _NAN if math.isnan(value) else _INFINITE)
+    return found
+
+
+def check(
+    name: str, phase: str, given: int, results: Iterable[Any], stack: traceback.StackSummary | None
+) -> None:
+    """Raise if the results are worse than ``given``, the worst of what they were made from."""
+    made = worst(results)
+    if made <= given:
+        return
+    where = (
+        "The forward call was at:\n" + "".join(stack.format()).rstrip()
+        if stack
+        else "Run the forward pass under detect_anomaly() too, to see where it was called."
+    )
+    what = "a NaN" if made == _NAN else "an infinity"
+    raise RuntimeError(f"{name} made {what} in its {phase} pass. {where}")

@@ -1,0 +1,180 @@
+"""The ``ctx`` of a PyLayer: what it saves and holds, and its settings."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from . import _modes, _nests, _slots
+from ._convert import is_tensor
+from ._node import Node
+from ._packing import DROP_STORAGE, this_pass, unpack_saved
+
+if TYPE_CHECKING:
+    from ._pylayer import PyLayer
+    from ._tensor import Storage, Tensor
+
+
+def _only_none(value: Any) -> None:
+    if value is not None:
+        raise TypeError(
+            "save_for_backward() takes tensors, None, and lists and tuples of them, not "
+            f"{type(value).__name__}: keep other things as attributes of ctx"
+        )
+
+
+def _marked(values: Any, mark: str) -> tuple[Tensor, ...]:
+    def refuse(value: Any) -> None:
+        raise TypeError(f"only tensors can be marked {mark}, not {type(value).__name__}")
+
+    return tuple(_nests.flatten(values, "what is marked", lambda _: True, refuse)[1])
+
+
+class PyLayerContext(Node):
+    """Carries what ``forward`` leaves for ``backward``, and is the outputs' ``grad_fn``."""
+
+    __module__ = "pyobjpreserve.tensor"
+
+    _layer_class: ClassVar[type[PyLayer]]
+    materialize_grads: bool = True
+    """Whether an unused output's gradient is zeros, rather than None."""
+
+    # These stay class attributes in the common case, so that a context needs no __dict__.
+    _saved_nest: _nests.Nest | None = None
+    _input_slots: list[_slots.Slot] | None = None
+    _output_nest: _nests.Branch | None = None
+    _output_marks: tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | None = None
+    _held_storages: dict[int, tuple[weakref.ref[Tensor], Storage]] | None = None
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        """Keep tensors, None, or nested lists and tuples of them, replacing what was saved."""
+        if not self._save_flat(tensors):
+            self._save_nested(tensors)
+
+    def _save_nested(self, value: Any) -> None:
+        nest, leaves = _nests.flatten(value, "what is saved", lambda _: True, _only_none)
+        self._save_flat(tuple(leaves))
+        self._saved_nest, self._packed_saved = nest, None
+
+    def saved_tensor(self) -> Any:
+        """What ``save_for_backward`` was given. Tensors that were released are refilled."""
+        packed = self._packed_saved
+        tensors = self._restore_saved()  # second, since it is what notices a spent node
+        if packed is not None:
+            scratch = {} if this_pass.scratch is None else this_pass.scratch
+            tensors = scratch.get(self) or scratch.setdefault(self, unpack_saved(self, packed))
+        return tensors if self._saved_nest is None else _nests.rebuild(self._saved_nest, tensors)
+
+    @property
+    def saved_tensors(self) -> Any:
+        """The same as ``saved_tensor()``."""
+        return self.saved_tensor()
+
+    @property
+    def container(self) -> Any:
+        """What is saved. Assigning to it saves a tensor, or a list or tuple, as it is."""
+        return self.saved_tensor()
+
+    @container.setter
+    def container(self, value: Any) -> None:
+        self._save_nested(value)
+
+    def release_saved(self, tensor: Tensor) -> None:
+        """Drop this context's hold on a tensor's storage, so that it will not be refilled."""
+        if is_tensor(tensor):
+            self._amend_saved(tensor, DROP_STORAGE)
+            (self._held_storages or {}).pop(tensor._serial, None)
+
+    def hold(self, obj: Any) -> None:
+        """Keep the storage of each tensor in nested tuples, lists and dict values."""
+        if _modes.current().hooks:
+            return
+        held = vars(self).setdefault("_held_storages", {})
+        for tensor in _nests.tensors_in(obj):
+            if (storage := tensor._peek_storage()) is not None:
+                held[tensor._serial] = weakref.ref(tensor), storage
+
+    def restore_held(self) -> None:
+        """Refill those of the held tensors that have been released."""
+        for reference, storage in (self._held_storages or {}).copy().values():
+            if (tensor := reference()) is not None:
+                tensor._refill(storage)
+
+    _pop_saved_impl = release_saved
+    _hold_tensors = hold
+    _restore_held_tensors = restore_held
+
+    @property
+    def needs_input_grad(self) -> tuple[Any, ...]:
+        """For each tensor input whether it needs a gradient; a tuple of those for a list."""
+        needs = [shape is not None for shape in self._edge_shapes]
+        if self._input_slots is None:
+            return tuple(needs)
+        return tuple(
+            needs[slot.first] if slot.places is None else tuple(needs[slot.first : slot.end])
+            for slot in self._input_slots
+        )
+
+    @property
+    def non_differentiable(self) -> tuple[Tensor, ...]:
+        """The tensors marked non-differentiable, until ``forward`` returns."""
+        return self._output_marks[0] if self._output_marks else ()
+
+    @non_differentiable.setter
+    def non_differentiable(self, tensors: Iterable[Tensor] | None) -> None:
+        marked = () if tensors is None else _marked(tensors, "non-differentiable")
+        self._output_marks = marked, self.not_inplace_tensors
+
+    @property
+    def not_inplace_tensors(self) -> tuple[Tensor, ...]:
+        """The tensors marked not in place, until ``forward`` returns."""
+        return self._output_marks[1] if self._output_marks else ()
+
+    @not_inplace_tensors.setter
+    def not_inplace_tensors(self, tensors: Iterable[Tensor] | None) -> None:
+        marked = () if tensors is None else _marked(tensors, "not in place")
+        self._output_marks = self.non_differentiable, marked
+
+    def mark_non_differentiable(self, *outputs: Any) -> None:
+        """Make these outputs stopped tensors. ``backward`` still gets an argument for each."""
+        self.non_differentiable = (*self.non_differentiable, *outputs)
+
+    def mark_not_inplace(self, *inputs: Any) -> None:
+        """Have these inputs, if returned, come out as new tensors on the same storage."""
+        self.not_inplace_tensors = (*self.not_inplace_tensors, *inputs)
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """With False, ``backward`` gets None instead of zeros for an unused output."""
+        self.materialize_grads = bool(value)
+
+    @property
+    def grad_in_dtype_consistent(self) -> bool:
+        """Whether each gradient is cast to its output's dtype before ``backward`` sees it."""
+        return not self._keeps_grad_dtype
+
+    @grad_in_dtype_consistent.setter
+    def grad_in_dtype_consistent(self, value: bool) -> None:
+        self._keeps_grad_dtype = not value
+
+    def set_grad_in_dtype_consistent(self, value: bool) -> None:
+        """With False, ``backward`` gets gradients in the dtype they arrive in."""
+        self.grad_in_dtype_consistent = value
+
+    def _run_layer(self, grads: list[Tensor | None]) -> list[Any]:
+        layer = self._layer_class
+        try:
+            returned = layer.backward(self, *_slots.backward_arguments(self, grads))
+        finally:
+            if self._packed_saved is not None and this_pass.scratch:
+                this_pass.scratch.pop(self, None)
+        return _slots.input_gradients(self, returned)
+
+    def _forget_saved(self) -> None:
+        if self._packed_saved is not None or self._held_storages is not None:
+            self._packed_saved = self._held_storages = None

@@ -1,0 +1,130 @@
+"""Checking and converting what users pass: data, dtypes, shapes, axes and indexes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeIs
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ._layout import values_of
+from ._native import TensorBase, adopt
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+type Axes = int | Iterable[int] | None
+
+# Exactly these: NumPy lets them take the other operand's dtype, unlike its own scalars.
+PYTHON_SCALARS = frozenset({bool, int, float, complex})
+_NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
+
+
+def is_tensor(value: object) -> TypeIs[Tensor]:
+    return isinstance(value, TensorBase)
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        found = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError):
+        found = None
+    if found is None or found.kind not in "biufc" or found.char == "G":
+        raise TypeError(f"a tensor's dtype must be a NumPy bool or number type, not {dtype!r}")
+    return found.newbyteorder("=")
+
+
+def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """A new array of the data. Python floats give float32; arrays keep their dtype."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask in a tensor: pass its filled() values")
+    try:
+        array = np.asarray(values_of(data) if is_tensor(data) else data)
+    except ValueError as error:
+        raise ValueError(f"a tensor needs a rectangular block of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        found = {"O": "Python objects", "U": "strings", "S": "strings"}.get(array.dtype.kind)
+        raise TypeError(f"a tensor holds bools or numbers, not {found or array.dtype}")
+    if dtype is None:
+        dtype = array.dtype
+        if dtype.name in _NARROWED and _is_plain_python(data, array.ndim):
+            dtype = _NARROWED[dtype.name]
+    dtype = as_dtype(dtype)
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"complex data would lose its imaginary part as {dtype}")
+    if dtype.kind in "iu" and array.dtype.kind in "iu" and _is_plain_python(data, array.ndim):
+        return np.array(data, dtype)  # refuses an integer that does not fit
+    return np.array(array, dtype, order="C")
+
+
+def _is_plain_python(data: Any, depth: int) -> bool:
+    if type(data) in PYTHON_SCALARS:
+        return True
+    if not isinstance(data, list | tuple):
+        return False
+    if depth == 1:
+        return PYTHON_SCALARS.issuperset(map(type, data))
+    return all(_is_plain_python(item, depth - 1) for item in data)
+
+
+def as_tensor(value: Any) -> Tensor:
+    return value if is_tensor(value) else adopt(as_array(value))
+
+
+def as_operand(value: Any, partner: Any) -> Any:
+    """A tensor, or a Python scalar if the partner is a tensor or will be one."""
+    if type(value) in PYTHON_SCALARS or is_tensor(value):
+        return value
+    if isinstance(value, list | tuple) and is_tensor(partner) and partner.dtype == np.float64:
+        return adopt(as_array(value, np.result_type(as_array(value), np.float64)))
+    return adopt(as_array(value))
+
+
+def as_operands(x: Any, y: Any) -> tuple[Any, Any]:
+    """Two operands, of which at least one is a tensor."""
+    x, y = as_operand(x, y), as_operand(y, x)
+    return (x, y) if is_tensor(x) or is_tensor(y) else (as_tensor(x), y)
+
+
+def as_integers(values: Any, what: str) -> tuple[int, ...]:
+    try:
+        if is_tensor(values):
+            values = values_of(values).tolist()
+        if isinstance(values, Iterable):
+            return tuple(map(operator.index, values))
+        return (operator.index(values),)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer or a list of them, not {values!r}") from None
+
+
+def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
+    """None means every axis."""
+    if axis is None:
+        return tuple(range(ndim))
+    return np.lib.array_utils.normalize_axis_tuple(as_integers(axis, "axis"), ndim)
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    return np.lib.array_utils.normalize_axis_index(operator.index(axis), ndim)
+
+
+def as_index(index: Any) -> tuple[Any, ...]:
+    """A NumPy index that nothing can change later, and that never selects a bare scalar."""
+    items = [_index_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+    return tuple(items) if any(item is ... for item in items) else (*items, ...)
+
+
+def _index_item(item: Any) -> Any:
+    if item is None or item is ... or type(item) in (int, bool):
+        return item
+    if isinstance(item, slice):
+        bounds = (item.start, item.stop, item.step)
+        return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+    array = np.array(values_of(item) if is_tensor(item) else item)
+    if array.size == 0 and isinstance(item, list | tuple | range):
+        return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise IndexError(f"an index must be integers, booleans, slices, ... or None, not {item!r}")
+    return array.item() if array.ndim == 0 else array

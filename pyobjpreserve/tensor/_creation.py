@@ -1,0 +1,103 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ._convert import as_array, as_dtype, as_integers, as_tensor
+from ._native import adopt, adopt_view
+from ._tensor import Storage, Tensor
+
+type ShapeLike = int | Iterable[int]
+
+
+def to_tensor(data: Any, dtype: DTypeLike | None = None, stop_gradient: bool = True) -> Tensor:
+    """A new leaf with a copy of the data. Python floats give float32; arrays keep their dtype."""
+    tensor = adopt(as_array(data, dtype))
+    tensor.stop_gradient = stop_gradient
+    return tensor
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A tensor on the array's own memory. Writes through the array are not noticed by autograd."""
+    if isinstance(array, np.generic):
+        return to_tensor(array)
+    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"from_numpy() needs a NumPy array, not {type(array).__name__}")
+    as_dtype(array.dtype)
+    view = np.asarray(array).view()  # the user's array could be reshaped in place
+    base = view.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return adopt_view(view, base) if isinstance(base, Storage) else adopt(view)
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A tensor on the memory of an object that has ``__dlpack__``."""
+    if isinstance(source, Tensor):
+        source.storage()  # refuses a released one
+        return source.detach()
+    if not hasattr(source, "__dlpack__"):
+        raise TypeError(
+            f"from_dlpack() needs an object with __dlpack__, not {type(source).__name__}"
+        )
+    return from_numpy(np.from_dlpack(source))
+
+
+def _dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
+    return as_dtype("float32" if dtype is None else dtype)
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros, in float32 by default."""
+    return adopt(np.zeros(as_integers(shape, "shape"), _dtype(dtype)))
+
+
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones, in float32 by default."""
+    return adopt(np.ones(as_integers(shape, "shape"), _dtype(dtype)))
+
+
+def empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Elements with no particular values, in float32 by default."""
+    return adopt(np.empty(as_integers(shape, "shape"), _dtype(dtype)))
+
+
+def full(shape: ShapeLike, fill_value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """One value everywhere. By default a Python int gives float32, like a Python float."""
+    if dtype is None and type(fill_value) is int:
+        dtype = "float32"
+    return adopt(np.full(as_integers(shape, "shape"), as_array(fill_value, dtype)))
+
+
+def arange(
+    start: Any = 0, end: Any = None, step: Any = 1, dtype: DTypeLike | None = None
+) -> Tensor:
+    """From ``start`` up to but not including ``end``: int64 for integers, else float32."""
+    bounds = [0, start, step] if end is None else [start, end, step]
+    if dtype is None:
+        dtype = as_array(bounds).dtype
+    first, last, stride = (v.item() if isinstance(v, Tensor) else v for v in bounds)
+    if stride == 0:
+        raise ValueError("arange() needs a step that is not zero")
+    return adopt(np.arange(first, last, stride).astype(as_dtype(dtype), copy=False))
+
+
+def _like(x: Any, value: int, dtype: DTypeLike | None) -> Tensor:
+    model = as_tensor(x)
+    result = full(model.shape, value, model.dtype if dtype is None else dtype)
+    return result if model._layout is None else model._layout.arrange(result)
+
+
+def zeros_like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros with the shape and dtype of ``x``, whose data may have been released."""
+    return _like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones with the shape and dtype of ``x``, whose data may have been released."""
+    return _like(x, 1, dtype)

@@ -1,0 +1,103 @@
+"""What NumPy, DLPack, ``copy``, ``pickle`` and ``repr`` see of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _hooks, _math, _native
+from . import _rules as rules
+from ._convert import as_operands, as_tensor, is_tensor
+from ._layout import whole
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+_OPS = (
+    *(rules.ADD, rules.SUBTRACT, rules.MULTIPLY, rules.DIVIDE, rules.POWER, rules.NEGATIVE),
+    *(rules.MAXIMUM, rules.MINIMUM, rules.EXP, rules.LOG, rules.SQRT, rules.SQUARE, rules.ABS),
+    *(rules.SIN, rules.COS, rules.TANH, rules.SIGN, rules.AND, rules.OR, rules.INVERT),
+    *(rules.EQUAL, rules.NOT_EQUAL, rules.LESS, rules.LESS_EQUAL, rules.GREATER),
+    rules.GREATER_EQUAL,
+)
+_BY_UFUNC: dict[Any, Callable[..., Tensor]] = {op.forward: op for op in _OPS}
+_BY_UFUNC[np.matmul] = _math.matmul
+
+
+def array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    return np.array(whole(tensor)._export(False), dtype, copy=copy)
+
+
+def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    """A ufunc that is one of our ops gives a recorded tensor; any other works on the values."""
+    op = _BY_UFUNC.get(ufunc) if method == "__call__" and not kwargs else None
+    if op is not None:
+        return op(*as_operands(*inputs)) if len(inputs) == 2 else op(as_tensor(*inputs))
+    if any(map(is_tensor, kwargs.get("out", ()))) or (method == "at" and is_tensor(inputs[0])):
+        raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor: use copy_()")
+    tracked = _native.is_grad_enabled() and any(is_tensor(v) and v.requires_grad for v in inputs)
+    if tracked and not _gives_bools(ufunc):
+        raise TypeError(
+            f"this call of numpy.{ufunc.__name__} would lose a tensor's gradient: use the tensor's "
+            "own ops, or detach() it first"
+        )
+    values = [array(value) if is_tensor(value) else value for value in inputs]
+    options = {key: array(value) if is_tensor(value) else value for key, value in kwargs.items()}
+    return getattr(ufunc, method)(*values, **options)
+
+
+def _gives_bools(ufunc: np.ufunc) -> bool:
+    return all(types.endswith(("?", "O")) for types in ufunc.types)
+
+
+def dlpack(tensor: Tensor, **options: Any) -> Any:
+    # Before version 1.0, DLPack has no way to say that memory is read-only.
+    legacy = (options.get("max_version") or (0, 0))[0] < 1
+    return whole(tensor)._export(legacy).__dlpack__(**options)
+
+
+def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
+    """Users' pickles hold this: later versions must go on reading it."""
+    if not tensor.is_leaf and tensor.requires_grad:
+        raise RuntimeError(
+            f"a copy of {tensor.name} would lose its history: copy its detach(), or use clone()"
+        )
+    own: Any = object.__getstate__(tensor)
+    attributes, slots = own if isinstance(own, tuple) else (own, None)
+    state = {
+        "stop_gradient": tensor.stop_gradient,
+        "grad": tensor.grad,
+        "attributes": {k: v for k, v in (attributes or {}).items() if k not in _hooks.PRIVATE},
+        "slots": slots or {},
+    }
+    return type(tensor)._restore, (array(tensor._alias(None, False, None)), tensor._layout), state
+
+
+def set_state(tensor: Tensor, state: dict[str, Any]) -> None:
+    vars(tensor).update(state["attributes"])
+    for name, value in state["slots"].items():
+        setattr(tensor, name, value)
+    tensor.stop_gradient = state["stop_gradient"]
+    tensor.grad = state["grad"]
+
+
+def describe(tensor: Tensor) -> str:
+    kind = type(tensor).__name__
+    try:
+        facts = [f"shape={tensor.shape}", f"dtype={tensor.dtype}"]
+    except RuntimeError:
+        return f"<uninitialised {kind}>"
+    facts.append(f"stop_gradient={tensor.stop_gradient}")
+    if (node := tensor.grad_fn) is not None:
+        facts.append(f"grad_fn={node._node_name()}")
+    if (layout := tensor._layout) is not None:  # only this rank's part: repr never communicates
+        facts.append(f"placements={list(layout.placements)}")
+    try:
+        text = np.array2string(tensor._array(), separator=", ", prefix=f"{kind}(")
+    except RuntimeError:
+        text = "<data released>"
+    separator = ",\n" + " " * (len(kind) + 1) if "\n" in text else ", "
+    return f"{kind}({text}{separator}{', '.join(facts)})"

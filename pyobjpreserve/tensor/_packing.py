@@ -1,0 +1,108 @@
+"""Saved tensors that went through ``saved_tensors_hooks``."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _modes, _native
+from ._convert import as_tensor, is_tensor
+
+if TYPE_CHECKING:
+    from ._node import Node
+    from ._tensor import Tensor
+
+DROP_STORAGE, DROP_ALL, RENEW_VERSION = range(3)
+
+
+class ChangedInPlace(Exception):
+    """Raised by our own unpack hooks, with the saved and the present version."""
+
+
+class _Pass(threading.local):
+    scratch: dict[Any, Any] | None = None
+
+
+# What unpack hooks keep for as long as the backward pass on this thread lasts.
+this_pass = _Pass()
+
+
+class Packed:
+    """What ``pack`` made of a tensor, and what it takes to give the result its history back."""
+
+    __slots__ = ("origin", "output", "shape", "storage", "unpack_hook", "value", "version")
+
+    def __init__(self, tensor: Tensor, hooks: _modes.Hooks, node: Node | None = None) -> None:
+        origin = tensor._origin()
+        # An output's origin is the node that keeps this object, which would make a cycle.
+        self.output = origin[1] if origin and origin[0] is node else None
+        self.origin = origin if self.output is None else None
+        self.shape = tensor.shape
+        storage = tensor._peek_storage()
+        self.storage = None if storage is None else weakref.ref(storage)
+        self.version = tensor.inplace_version
+        del storage
+        pack, self.unpack_hook = hooks
+        self.value = _native.call_with_grad(False, pack, tensor)
+
+    def unpack(self, name: str, node: Node | None = None) -> Tensor:
+        try:
+            tensor = _native.call_with_grad(False, self.unpack_hook, self.value)
+            if not is_tensor(tensor) and not isinstance(tensor, np.ndarray | np.generic):
+                raise TypeError(f"an unpack hook must return a Tensor, not {type(tensor).__name__}")
+            self._check_version(tensor)
+        except ChangedInPlace as change:
+            raise RuntimeError(
+                f"a tensor that {name} saved for backward was changed in place: it was saved at "
+                f"version {change.args[0]} and is now at version {change.args[1]}; clone() it "
+                "before changing it"
+            ) from None
+        restored = as_tensor(tensor)
+        if restored.shape != self.shape:
+            raise ValueError(
+                f"{name} saved a tensor of shape {self.shape}, but it was unpacked with shape "
+                f"{restored.shape}"
+            )
+        origin = self.origin if node is None or self.output is None else (node, self.output)
+        return restored if _same_place(restored._origin(), origin) else restored._alias(origin)
+
+    def _check_version(self, unpacked: Any) -> None:
+        """A copy still has the saved values; anything in the same memory may not."""
+        storage = None if self.storage is None else self.storage()
+        if storage is None:
+            return
+        version = _native.storage_facts(storage)[2]
+        if version != self.version and np.may_share_memory(
+            _native.storage_bytes(storage), unpacked._array() if is_tensor(unpacked) else unpacked
+        ):
+            raise ChangedInPlace(self.version, version)
+
+
+def _same_place(a: _native.Origin | None, b: _native.Origin | None) -> bool:
+    return a is b or (a is not None and b is not None and a[0] is b[0] and a[1] == b[1])
+
+
+def pack_saved(node: Node, hooks: _modes.Hooks, result: Tensor | None = None) -> None:
+    """Replace what a new node has saved. ``result`` is an op's."""
+    tensors = node._restore_saved()
+    if not tensors:
+        return
+    if result is not None:
+        tensors = tuple(result if tensor.grad_fn is node else tensor for tensor in tensors)
+    try:
+        node._packed_saved = [Packed(tensor, hooks, node) for tensor in tensors]
+    except BaseException as error:
+        error.add_note(f"raised while packing a tensor that {node._node_name()} saved")
+        raise
+    if result is None:
+        node._save_flat(())
+    else:
+        node._amend_saved(None, DROP_ALL)  # an op's records also say which argument each was
+
+
+def unpack_saved(node: Node, packed: list[Packed]) -> tuple[Tensor, ...]:
+    name = node._node_name()
+    return tuple(item.unpack(name, node) for item in packed)

@@ -1,0 +1,115 @@
+"""Random tensors. Each thread draws from a stream of its own, so none disturbs another."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ._convert import as_dtype, as_integers, as_tensor
+from ._native import adopt
+from ._rules import WHERE
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+
+class _Family:
+    """The streams of one seed. Threads that have not been seeded take the next unused one."""
+
+    def __init__(self, entropy: int | None) -> None:
+        self.entropy = np.random.SeedSequence(entropy).entropy
+        self._takers: dict[int, object] = {0: None}
+
+    def stream(self, number: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.entropy, spawn_key=(number,)))
+
+    def unused_stream(self) -> np.random.Generator:
+        number, claim = len(self._takers), object()
+        while self._takers.setdefault(number, claim) is not claim:
+            number += 1
+        return self.stream(number)
+
+
+class _Stream(threading.local):
+    generator: np.random.Generator | None = None
+    follows: _Family | None = None  # None once the thread has its own seed
+
+
+_family = _Family(None)
+_own = _Stream()
+
+
+def seed(value: int) -> None:
+    """Restart this thread's random draws, and those of threads that never call ``seed``.
+
+    Such threads get distinct streams, in the order of their first draws.
+    """
+    global _family
+    if operator.index(value) < 0:
+        raise ValueError(f"a seed must not be negative, and {value} is")
+    family = _family = _Family(operator.index(value))
+    _own.generator, _own.follows = family.stream(0), None
+
+
+def _generator() -> np.random.Generator:
+    family = _family
+    if _own.generator is None or _own.follows not in (None, family):
+        _own.generator, _own.follows = family.unused_stream(), family
+    return _own.generator
+
+
+def position() -> Any:
+    """Where this thread's stream stands."""
+    return _generator().bit_generator.state
+
+
+@contextlib.contextmanager
+def drawing_from(start: Any) -> Iterator[None]:
+    """Draw from a position, and leave the thread's own stream where it is."""
+    before = _own.generator, _own.follows
+    bits = np.random.PCG64(0)
+    bits.state = start
+    _own.generator, _own.follows = np.random.Generator(bits), None
+    try:
+        yield
+    finally:
+        _own.generator, _own.follows = before
+
+
+def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], Any]:
+    wanted = as_dtype("float32" if dtype is None else dtype)
+    if wanted.kind != "f":
+        raise TypeError(f"random tensors need a floating-point dtype, not {wanted}")
+    return as_integers(shape, "shape"), wanted, np.float32 if wanted.itemsize <= 4 else np.float64
+
+
+def randn(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
+    """Draws from the standard normal distribution."""
+    sizes, wanted, drawn = _form(shape, dtype)
+    return adopt(_generator().standard_normal(sizes, drawn).astype(wanted, copy=False))
+
+
+def rand(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
+    """Uniform draws from [0, 1)."""
+    sizes, wanted, drawn = _form(shape, dtype)
+    values = _generator().random(sizes, drawn).astype(wanted, copy=False)
+    if wanted == np.float16:  # rounding can reach 1
+        values = np.minimum(values, 1 - np.finfo(np.float16).epsneg)
+    return adopt(values)
+
+
+def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
+    """Zero each element with probability ``p``, and scale the rest to keep the mean."""
+    tensor = as_tensor(x)
+    if not 0 <= p <= 1:
+        raise ValueError(f"p must be a probability, not {p!r}")
+    if not training or p == 0:
+        return tensor
+    kept = adopt(np.asarray(_generator().random(tensor.shape) >= p))
+    return WHERE(kept, tensor * (1 / (1 - float(p)) if p < 1 else 0.0), 0)

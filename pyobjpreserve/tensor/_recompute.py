@@ -1,0 +1,162 @@
+"""Trading memory for time: save nothing of a function's insides, and run it again in backward.
+
+The function is recorded as usual, so gradients reach whatever it used, by any route. Only its saved
+tensors are replaced, by their numbers. The first that backward needs runs the function again, and
+the second run's saved tensors stand in for the first's.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import _modes, _native, _nests, _random
+from ._packing import ChangedInPlace, Packed, this_pass
+from ._tensor import Storage, Tensor
+
+
+def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call ``fn(*args, **kwargs)``, keeping only its inputs until backward runs it again.
+
+    It must do the same both times. Our random draws are replayed, and tensors that it reads from
+    closures, attributes or globals are held, and refilled if they are released meanwhile.
+    """
+    if not callable(fn):
+        raise TypeError(f"recompute() needs a function, not {type(fn).__name__}")
+    if not _native.is_grad_enabled():
+        return fn(*args, **kwargs)
+    result: T = _Segment(fn).record(args, kwargs)
+    return result
+
+
+class _Read(NamedTuple):
+    """A tensor from outside the function, as it was when first read."""
+
+    tensor: Tensor
+    storage: Storage
+    version: int
+    stop_gradient: bool
+
+
+class _Segment:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        self.name = f"recompute({getattr(fn, '__name__', type(fn).__name__)})"
+        self.draws = _random.position()
+        self.arguments: dict[int | str, Any] = {}
+        self.reads: dict[int, _Read] = {}
+        self.saved_count = 0
+        self.recording = True
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state = _modes.current()
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        self.arguments = {key: _frozen(value) for key, value in given.items()}
+        began = _native.next_serial()
+        if state.hooks:
+            self._pack_activations(given, state.hooks[-1])
+        reader = functools.partial(self._note_read, began)
+        for tensor in _nests.tensors_in(given):
+            reader(tensor)
+        settings = {
+            "hooks": (*state.hooks, (self._number, self._saved)),
+            "readers": (*state.readers, reader),
+        }
+        try:
+            return _modes.call_with(settings, self._call, given)
+        finally:
+            self.recording = False
+
+    def _pack_activations(self, given: dict[int | str, Any], hooks: _modes.Hooks) -> None:
+        """Let the enclosing hooks keep those arguments that an alias can stand in for."""
+        done: dict[int, tuple[Tensor, Packed]] = {}
+        for key, value in given.copy().items():
+            if type(value) is Tensor and not value.is_leaf and value.has_data and not vars(value):
+                if id(value) not in done:
+                    origin = value._origin()
+                    done[id(value)] = (
+                        value._alias(origin, True),
+                        Packed(value._alias(origin), hooks),
+                    )
+                given[key], self.arguments[key] = done[id(value)]
+
+    def _call(self, given: dict[int | str, Any]) -> Any:
+        args = [value for key, value in given.items() if isinstance(key, int)]
+        kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
+        return _native.call_with_grad(True, self.fn, *args, **kwargs)
+
+    def _note_read(self, began: int, tensor: Tensor) -> None:
+        if id(tensor) not in self.reads and not _native.made_since(tensor, began):
+            storage = tensor._peek_storage()
+            if storage is not None:
+                read = _Read(tensor, storage, tensor.inplace_version, tensor.stop_gradient)
+                self.reads[id(tensor)] = read
+
+    def _number(self, tensor: Tensor) -> int:
+        self.saved_count += 1
+        return self.saved_count - 1
+
+    def _saved(self, number: int) -> Tensor:
+        scratch = {} if this_pass.scratch is None else this_pass.scratch
+        replays = scratch.get(_Segment)
+        if replays is None:
+            replays = scratch[_Segment] = weakref.WeakKeyDictionary()
+        if number not in replays.get(self, ()):
+            replays[self] = self._replay()
+        saved: dict[int, tuple[Tensor, int]] = replays[self]
+        tensor, version = saved.pop(number)
+        if tensor.has_data and tensor.inplace_version != version:
+            raise ChangedInPlace(version, tensor.inplace_version)
+        return tensor
+
+    def _replay(self) -> dict[int, tuple[Tensor, int]]:
+        reads = self.reads.copy()
+        for read in reads.values():
+            self._restore(read)
+        packed = {id(v): v for v in self.arguments.values() if isinstance(v, Packed)}
+        unpacked = {key: value.unpack(self.name) for key, value in packed.items()}
+        given = {k: unpacked.get(id(v), _frozen(v)) for k, v in self.arguments.items()}
+        unread = set(reads).difference(map(id, _nests.tensors_in(given)))
+        saved: dict[int, tuple[Tensor, int]] = {}
+
+        def keep(tensor: Tensor) -> Tensor:
+            alias = tensor._alias()
+            saved[len(saved)] = alias, tensor.inplace_version
+            return alias
+
+        settings = {
+            "hooks": ((keep, lambda alias: alias),),
+            "readers": (lambda tensor: unread.discard(id(tensor)),),
+        }
+        with _random.drawing_from(self.draws):
+            _modes.call_with(settings, self._call, given)
+        if unread:
+            raise self._differs(f"did not read {reads[unread.pop()].tensor.name} again")
+        if len(saved) < self.saved_count or (len(saved) > self.saved_count and not self.recording):
+            raise self._differs(f"saved {len(saved)} tensors, and the first {self.saved_count}")
+        return saved
+
+    def _restore(self, read: _Read) -> None:
+        tensor = read.tensor
+        tensor._refill(read.storage)
+        version = _native.storage_facts(read.storage)[2]
+        if version != read.version:
+            raise RuntimeError(
+                f"{self.name} read {tensor.name} at version {read.version}, but it was changed in "
+                f"place and is now at version {version}; clone() it before changing it"
+            )
+        if tensor.stop_gradient != read.stop_gradient:
+            raise RuntimeError(f"{self.name} cannot run again: {tensor.name}.stop_gradient changed")
+
+    def _differs(self, how: str) -> RuntimeError:
+        return RuntimeError(
+            f"the second run of {self.name} {how}: the function must do the same each time, so "
+            "pass whatever is rebound or switched after the call as an argument"
+        )
+
+
+def _frozen(value: Any) -> Any:
+    """A list or dict argument as it is now, in case the caller or the function changes it."""
+    return value.copy() if type(value) in (list, dict) else value
