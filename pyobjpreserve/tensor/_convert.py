@@ -19,6 +19,7 @@ type Axes = int | Iterable[int] | None
 
 # Exactly these: NumPy lets them take the other operand's dtype, unlike its own scalars.
 PYTHON_SCALARS = frozenset({bool, int, float, complex})
+_MAX_DIMS = 64
 _NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 
 
@@ -41,6 +42,7 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask in a tensor: pass its filled() values")
     try:
+        _check_depth(data)
         array = np.asarray(values_of(data) if is_tensor(data) else data)
     except ValueError as error:
         raise ValueError(f"a tensor needs a rectangular block of numbers: {error}") from None
@@ -57,6 +59,15 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
     if dtype.kind in "iu" and array.dtype.kind in "iu" and _is_plain_python(data, array.ndim):
         return np.array(data, dtype)  # refuses an integer that does not fit
     return np.array(array, dtype, order="C")
+
+
+def _check_depth(data: Any) -> None:
+    """NumPy would take for ever to refuse a list that contains itself twice."""
+    for _ in range(_MAX_DIMS + 1):
+        if not isinstance(data, list | tuple) or not data:
+            return
+        data = data[0]
+    raise ValueError(f"the lists are nested more than {_MAX_DIMS} deep")
 
 
 def _is_plain_python(data: Any, depth: int) -> bool:

@@ -12,6 +12,7 @@ from . import _hooks, _math, _native
 from . import _rules as rules
 from ._convert import as_operands, as_tensor, is_tensor
 from ._layout import whole
+from ._nests import flatten, holds_tensor, rebuild, tensors_in
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -40,13 +41,31 @@ def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs:
         raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor: use copy_()")
     tracked = _native.is_grad_enabled() and any(is_tensor(v) and v.requires_grad for v in inputs)
     if tracked and not _gives_bools(ufunc):
-        raise TypeError(
-            f"this call of numpy.{ufunc.__name__} would lose a tensor's gradient: use the tensor's "
-            "own ops, or detach() it first"
-        )
+        raise _loses_gradient(ufunc)
     values = [array(value) if is_tensor(value) else value for value in inputs]
     options = {key: array(value) if is_tensor(value) else value for key, value in kwargs.items()}
     return getattr(ufunc, method)(*values, **options)
+
+
+def array_function(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """NumPy's functions work on the values; left alone, some would call our methods wrongly."""
+    tracked = _native.is_grad_enabled() and any(t.requires_grad for t in tensors_in([args, kwargs]))
+    result = function(*map(_as_arrays, args), **{k: _as_arrays(v) for k, v in kwargs.items()})
+    if tracked and getattr(getattr(result, "dtype", None), "kind", "") == "f":
+        raise _loses_gradient(function)
+    return result
+
+
+def _as_arrays(value: Any) -> Any:
+    nest, tensors = flatten(value, "an argument", holds_tensor, lambda _: None)
+    return rebuild(nest, [array(tensor) for tensor in tensors])
+
+
+def _loses_gradient(function: Any) -> TypeError:
+    return TypeError(
+        f"this call of numpy.{function.__name__} would lose a tensor's gradient: use the tensor's "
+        "own ops, or detach() it first"
+    )
 
 
 def _gives_bools(ufunc: np.ufunc) -> bool:

@@ -52,7 +52,7 @@ class _GradMode:
     _enabled: bool
 
     @overload
-    def __new__(cls) -> Self: ...
+    def __new__(cls, /) -> Self: ...
     @overload
     def __new__[F: Callable[..., Any]](cls, function: F, /) -> F: ...  # type: ignore[misc]
     def __new__(cls, function: Callable[..., Any] | None = None, /) -> Any:

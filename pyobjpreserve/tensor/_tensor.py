@@ -321,6 +321,7 @@ class Tensor(TensorBase, Object, native="pyobjpreserve.Tensor"):
     __repr__ = _interop.describe
     __array__ = _interop.array
     __array_ufunc__ = _interop.array_ufunc
+    __array_function__ = _interop.array_function
     __dlpack__ = _interop.dlpack
     __reduce_ex__ = _interop.reduce
     __setstate__ = _interop.set_state
