@@ -9,6 +9,7 @@ from .checks import ROOT, WORK, Check, Failed, build, compiler, execute, fresh_f
 from .sanitizers import require_runtime
 
 FOLDER = WORK / f"python-{sysconfig.get_python_version()}{sys.abiflags}"
+BUILD_FLAGS = {"CFLAGS": "-O1 -g -fno-omit-frame-pointer -fsanitize=address"}
 LEFT_BEHIND = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 
@@ -21,6 +22,7 @@ def runtime_library() -> str:
 
 def environment() -> dict[str, str]:
     return {
+        **BUILD_FLAGS,  # for the extensions that tests compile
         "LD_PRELOAD": runtime_library(),
         # The interpreter leaks at exit by design. Reports go to files, where neither pytest's
         # capture nor a test that expects its subprocess to fail can lose them.
@@ -33,8 +35,7 @@ def environment() -> dict[str, str]:
 def build_copy() -> str:
     require_runtime("address", fresh_folder(FOLDER.name))
     shutil.copytree(ROOT, FOLDER, ignore=LEFT_BEHIND, dirs_exist_ok=True)
-    flags = {"CFLAGS": "-O1 -g -fno-omit-frame-pointer -fsanitize=address"}
-    build([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], FOLDER, flags)
+    build([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], FOLDER, BUILD_FLAGS)
     # An editable install must not win over the copy, even from another folder.
     where = "from pyobjpreserve import _runtime; print(_runtime.__file__)"
     found = execute([sys.executable, "-c", where], WORK, environment())
