@@ -10,6 +10,8 @@ from .sanitizers import require_runtime
 
 FOLDER = WORK / f"python-{sysconfig.get_python_version()}{sys.abiflags}"
 BUILD_FLAGS = {"CFLAGS": "-O1 -g -fno-omit-frame-pointer -fsanitize=address"}
+# A fork while other threads allocate can leave the child ASan's own allocator lock, held for ever.
+SELECTION = "not fork_while_native_threads"
 LEFT_BEHIND = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 
@@ -48,7 +50,7 @@ def build_copy() -> str:
 
 
 def run_tests() -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", SELECTION]
     run = execute(command, FOLDER, environment(), timeout=1200)
     reports = "".join(path.read_text(errors="replace") for path in sorted(FOLDER.glob("report.*")))
     if "ERROR: AddressSanitizer" in reports:
