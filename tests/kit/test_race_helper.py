@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import threading
+import time
 import weakref
 
 import pytest
@@ -16,15 +17,20 @@ def test_results_come_in_order_from_separate_threads():
     assert len({*race(*[threading.current_thread] * 3), threading.current_thread()}) == 4
 
 
-def test_functions_overlap_and_rounds_do_not():
-    together, log = threading.Barrier(2), []
+def test_functions_run_at_once():
+    together = threading.Barrier(3)
+    assert sorted(race(*[lambda: together.wait(30)] * 3, rounds=5)) == [0, 1, 2]
 
-    def step(name):
-        together.wait(30)
-        log.append(name)
 
-    race(lambda: step("a"), lambda: step("b"), rounds=20)
-    assert [sorted(log[i : i + 2]) for i in range(0, len(log), 2)] == [["a", "b"]] * 20
+def test_a_round_waits_for_the_slowest_function():
+    log = []
+
+    def slow():
+        time.sleep(0.002)
+        log.append("slow")
+
+    race(slow, lambda: log.append("fast"), rounds=5)
+    assert [sorted(log[i : i + 2]) for i in range(0, len(log), 2)] == [["fast", "slow"]] * 5
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot be pinned here")
