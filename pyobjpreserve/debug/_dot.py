@@ -1,5 +1,6 @@
 """Drawing an object graph in Graphviz's language."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -44,7 +45,17 @@ def _edges(node: Object) -> Iterator[tuple[str, str, Object]]:
 
 
 def _describe(node: Any) -> Iterator[str]:
-    yield type(node).__name__
+    native = type(node).__native_name__  # not isinstance(), which would need NumPy imported
+    if native == "pyobjpreserve.Node":
+        yield node._node_name()  # not name(), which a layer's ctx.name may hide
+    else:
+        yield type(node).__name__
+    if native == "pyobjpreserve.Storage":
+        yield f"{node.nbytes} bytes"
+    elif native == "pyobjpreserve.Tensor":
+        with contextlib.suppress(RuntimeError):  # its __init__ has not run
+            yield f"{node.dtype} {list(node.shape)}{'' if node.has_data else ', released'}"
+            yield str(node.name)
     strong, weak, _ = counts(node)
     yield f"strong {strong}, weak {weak}"
 
