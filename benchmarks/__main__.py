@@ -1,0 +1,48 @@
+"""Compare speed and memory with the peers, in interleaved rounds."""
+
+import argparse
+import platform
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from . import chart, memory, objects, peers, scaling, tensors
+from .measure import FULL, HEADING, QUICK
+
+# The collector goes first: PyTorch would add to its heap.
+TABLES = {
+    "collector": objects.run_collector,
+    "objects": objects.run,
+    "tensors": tensors.run,
+    "scaling": scaling.run,
+    "memory": memory.run,
+}
+PARTS = [*TABLES]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=PARTS, help="default: all")
+    parser.add_argument("--peers", action="store_true", help="install the peers first (6 GB)")
+    parser.add_argument("--quick", action="store_true", help="only check that it all runs")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the ratios to a file")
+    options = parser.parse_args()
+    if options.peers:
+        peers.install()
+    parts = options.parts or PARTS
+
+    print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}")
+    print(HEADING)
+    rows = []
+    for name, run in TABLES.items():
+        for row in run(QUICK if options.quick else FULL) if name in parts else ():
+            print(row, flush=True)
+            rows.append(row)
+    print("The GIL was", "on" if sys._is_gil_enabled() else "off")
+    if options.chart:
+        options.chart.write_text(chart.draw(rows), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Two pinned threads against one."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from pyobjpreserve.testing import race
+
+from . import workloads
+from .measure import Effort, Row, interleave
+from .objects import Node
+
+# Called on the thread that will do the work, so that its data is that thread's own.
+type Prepare = Callable[[], Callable[[], Any]]
+
+
+def _create() -> None:
+    for _ in range(100):
+        Node()
+
+
+def _throughput(prepare: Prepare, threads: int, seconds: float) -> float:
+    def work() -> float:
+        step = prepare()
+        step()
+        ready.append(None)
+        while len(ready) < threads:
+            time.sleep(0)
+        start, done = time.perf_counter(), 0
+        while (now := time.perf_counter()) < start + seconds:
+            step()
+            done += 1
+        return done / (now - start)
+
+    ready: list[None] = []
+    return float(sum(race(*[work] * threads)))
+
+
+def run(effort: Effort) -> Iterator[Row]:
+    parameters = workloads.ours().weights
+
+    def sharing() -> Callable[[], None]:
+        side = workloads.ours()
+        side.weights = parameters
+        return side.train_step
+
+    cases: dict[str, tuple[Prepare, float]] = {
+        "100 objects created": (lambda: _create, 1.8),
+        "layer round trips": (lambda: workloads.ours().round_trip, 1.8),
+        "the tanh chain": (lambda: workloads.ours().chain, 1.8),
+        "three layers, shared parameters": (sharing, 1.6),
+    }
+    for work, (prepare, target) in cases.items():
+        sides = {str(n): partial(_throughput, prepare, n, 3 * effort.seconds) for n in (1, 2)}
+        figures = interleave(sides, effort.rounds)
+        label = f"Two threads: {work}"
+        yield Row(label, "one thread", figures["2"], figures["1"], "/s", at_least=target)
