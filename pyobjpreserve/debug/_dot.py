@@ -45,7 +45,7 @@ def _edges(node: Object) -> Iterator[tuple[str, str, Object]]:
 
 
 def _describe(node: Any) -> Iterator[str]:
-    native = type(node).__native_name__  # not isinstance(), which would need NumPy imported
+    native = getattr(type(node), "__native_name__", None)  # isinstance() would need NumPy
     if native == "pyobjpreserve.Node":
         yield node._node_name()  # not name(), which a layer's ctx.name may hide
     else:
