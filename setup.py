@@ -24,8 +24,8 @@ runtime = Extension(
     sources=sorted(glob("c/*/*.c")),
     depends=sorted(glob("c/*/*.h")),
     include_dirs=[numpy.get_include()],
-    extra_compile_args=["-std=gnu11", "-fvisibility=hidden", "-flto"],
-    extra_link_args=["-flto"],
+    extra_compile_args=["-std=gnu11", "-fvisibility=hidden", "-fno-plt", "-flto=auto"],
+    extra_link_args=["-flto=auto"],
 )
 
 # cffi does not support free-threaded 3.13, and a marker cannot tell that build from the other.

@@ -88,9 +88,7 @@ typedef struct {
 
 static inline pobj_tensor *as_tensor(PyObject *value)
 {
-    bool is_tensor = (Py_TYPE(value) == atomic_load(&pobj_tensor_type.host_class) ||
-                      PyObject_TypeCheck(value, &Wrapper_Type)) &&
-                     native_of(value)->type == &pobj_tensor_type;
+    bool is_tensor = is_wrapper(value) && native_of(value)->type == &pobj_tensor_type;
     return is_tensor ? (pobj_tensor *)native_of(value) : NULL;
 }
 

@@ -16,6 +16,9 @@
 
 #define POBJ_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define POBJ_COLD __attribute__((cold, noinline))
+/* A path that the benchmarks time: everything that it calls is inlined, up to a POBJ_APART. */
+#define POBJ_HOT __attribute__((flatten))
+#define POBJ_APART __attribute__((noinline))
 
 /* A test build (tests/runtime/hooks.c) can stop a thread at a named point and fail allocations. */
 #ifdef POBJ_TESTING
@@ -107,8 +110,8 @@ typedef struct {
     void (*wake)(void);
 } pobj_hooks;
 
-/* Set once, before any object has a wrapper or is hosted. */
-extern pobj_hooks pobj_host;
+/* Defined by whoever links the core. Being constant, the hooks can be inlined. */
+extern const pobj_hooks pobj_host;
 /* When set, gives each new object its site. */
 extern _Atomic(uint32_t (*)(void)) pobj_tracker;
 

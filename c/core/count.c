@@ -7,8 +7,6 @@
 
 #include <stdio.h>
 
-pobj_hooks pobj_host;
-
 void pobj_fatal(const char *what, const pobj_object *object)
 {
     fprintf(stderr, "pyobjpreserve: %s (object %p)\n", what, (const void *)object);
@@ -22,7 +20,7 @@ static inline void check_increment(const pobj_object *object, uint64_t before)
                    object);
 }
 
-void pobj_retain(pobj_object *object)
+POBJ_HOT void pobj_retain(pobj_object *object)
 {
     if (!object)
         return;
@@ -46,7 +44,7 @@ uint64_t pobj_try_retain(pobj_object *object)
     return word;
 }
 
-void pobj_release(pobj_object *object)
+POBJ_HOT void pobj_release(pobj_object *object)
 {
     if (!object)
         return;

@@ -26,7 +26,7 @@ static _Alignas(128) struct {
     taken *running;
 } queue;
 
-void pobj_defer(pobj_object *object)
+POBJ_APART void pobj_defer(pobj_object *object)
 {
     if (atomic_fetch_or(&object->flags, POBJ_QUEUED) & POBJ_QUEUED)
         pobj_fatal("strong count underflow", object);

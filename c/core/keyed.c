@@ -29,7 +29,7 @@ pobj_field *pobj_keyed_find(pobj_object *owner, uint64_t key)
     return entry && entry->key ? &entry->field : NULL;
 }
 
-static bool make_room(pobj_object *owner)
+static POBJ_APART bool make_room(pobj_object *owner)
 {
     struct pobj_keyed *old = owner->keyed;
     if (old && (old->used + 1) * 4 <= old->capacity * 3)

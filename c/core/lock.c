@@ -15,7 +15,7 @@ enum { SPINS_BEFORE_YIELD = 64 };
 
 _Atomic uint32_t pobj_fork_epoch = 1;
 
-void pobj_lock_contended(pobj_lock *lock)
+POBJ_COLD void pobj_lock_contended(pobj_lock *lock)
 {
     uint32_t epoch = atomic_load(&pobj_fork_epoch);
     for (unsigned spins = 0;; spins++) {

@@ -116,7 +116,7 @@ static void finish(pobj_object *object)
         pobj_weak_release(object);
 }
 
-void pobj_destroy(pobj_object *object)
+POBJ_APART void pobj_destroy(pobj_object *object)
 {
     struct dying *state = &dying;
     if (state->depth >= MAX_DEPTH) {

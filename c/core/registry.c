@@ -71,7 +71,7 @@ void pobj_unregister(pobj_object *object)
     pobj_lock_drop(&shard->lock);
 }
 
-void pobj_link(pobj_object *object)
+POBJ_APART void pobj_link(pobj_object *object)
 {
     struct shard *shard = lock_shard_of(object);
     if (!(atomic_fetch_or(&object->flags, POBJ_LINKED) & POBJ_LINKED)) {

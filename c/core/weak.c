@@ -19,7 +19,7 @@ void pobj_weak_copy(pobj_object *object)
     check_weak(object, atomic_fetch_add(&object->word, POBJ_WEAK_ONE));
 }
 
-void pobj_weak_retain(pobj_object *object)
+POBJ_APART void pobj_weak_retain(pobj_object *object)
 {
     if (!object)
         return;
@@ -57,7 +57,7 @@ static bool is_garbage(pobj_object *object, uint32_t flags)
     return atomic_load(&object->flags) & POBJ_CONDEMNED;
 }
 
-pobj_object *pobj_upgrade(pobj_object *object)
+POBJ_APART pobj_object *pobj_upgrade(pobj_object *object)
 {
     /* Asking first only spares known garbage a touch, which would keep it for one more collection. */
     if (!object || is_garbage(object, atomic_load(&object->flags)))

@@ -46,7 +46,7 @@ static pobj_object *owner_of(Field *field, PyObject *instance)
     return field->type ? native_typed(instance, field->type, what) : native_checked(instance, what);
 }
 
-static PyObject *field_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(cls))
+static POBJ_HOT PyObject *field_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(cls))
 {
     Field *field = (Field *)self;
     if (!instance)
@@ -63,14 +63,14 @@ static PyObject *field_get(PyObject *self, PyObject *instance, PyObject *Py_UNUS
     return value ? value : wrap_edge(copy);
 }
 
-static int field_set(PyObject *self, PyObject *instance, PyObject *value)
+static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *value)
 {
     Field *field = (Field *)self;
     pobj_object *owner = owner_of(field, instance), *target = NULL;
     if (!owner)
         return -1;
     if (value && value != Py_None) {
-        if (!PyObject_TypeCheck(value, &Wrapper_Type)) {
+        if (!is_wrapper(value)) {
             PyErr_Format(PyExc_TypeError, "%s.%V holds a pyobjpreserve.Object or None, not %s",
                          Py_TYPE(instance)->tp_name, atomic_load(&field->name), "<field>",
                          Py_TYPE(value)->tp_name);

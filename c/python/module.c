@@ -6,6 +6,16 @@
 /* In c/autograd: fills a module with the tensor layer's native half, importing NumPy. */
 PyObject *load_autograd(PyObject *self, PyObject *module);
 
+const pobj_hooks pobj_host = {
+    .attached = is_attached,
+    .pin = host_pin,
+    .unpin = host_unpin,
+    .make_weakref = host_make_weakref,
+    .revive = host_revive,
+    .condemned = mirror_condemned,
+    .wake = drain_wake,
+};
+
 static int require(unsigned version)
 {
     if (version <= POBJ_API_VERSION)
@@ -83,15 +93,6 @@ static int setup(void)
                                          mirror_setup};
     static size_t done;
     if (!done) {
-        pobj_host = (pobj_hooks){
-            .attached = is_attached,
-            .pin = host_pin,
-            .unpin = host_unpin,
-            .make_weakref = host_make_weakref,
-            .revive = host_revive,
-            .condemned = mirror_condemned,
-            .wake = drain_wake,
-        };
         pobj_type_enlist(&pobj_storage_type);
         pobj_type_enlist(&pobj_tensor_type);
     }

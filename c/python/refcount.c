@@ -143,12 +143,8 @@ bool refcount_is_unique(PyObject *object)
     return Py_REFCNT(object) == 1;
 }
 
-bool host_pin(void *wrapper)
+static POBJ_COLD bool attach_and_pin(PyObject *wrapper)
 {
-    if (is_attached()) {
-        Py_INCREF(wrapper);
-        return true;
-    }
     attachment ticket;
     if (!attach(&ticket))
         return false;
@@ -157,4 +153,26 @@ bool host_pin(void *wrapper)
     return true;
 }
 
-void host_unpin(void *wrapper) { Py_DECREF(wrapper); }
+bool host_pin(void *wrapper)
+{
+    if (POBJ_UNLIKELY(!is_attached()))
+        return attach_and_pin(wrapper);
+    Py_INCREF(wrapper);
+    return true;
+}
+
+void host_unpin(void *wrapper)
+{
+#ifdef KNOWN_HEADER
+    /* A merged count needs one addition, where Py_DECREF makes a call and a compare-and-swap. Once
+     * set, the flag stays for as long as anyone holds a reference. */
+    PyObject *object = wrapper;
+    Py_ssize_t flags = _Py_atomic_load_ssize_relaxed(&object->ob_ref_shared) & _Py_REF_SHARED_FLAG_MASK;
+    if (merging && flags == _Py_REF_MERGED && !_Py_IsImmortal(object)) {
+        if (_Py_atomic_add_ssize(&object->ob_ref_shared, -SHARED_ONE) == (SHARED_ONE | _Py_REF_MERGED))
+            _Py_Dealloc(object);
+        return;
+    }
+#endif
+    Py_DECREF(wrapper);
+}

@@ -22,6 +22,15 @@ typedef struct {
 
 extern PyTypeObject Wrapper_Type;
 
+/* Cheaper than searching the MRO, and enough: a layout comes down the chain of tp_base. */
+static inline bool is_wrapper(PyObject *value)
+{
+    PyTypeObject *cls = Py_TYPE(value);
+    while (cls && cls != &Wrapper_Type)
+        cls = cls->tp_base;
+    return cls;
+}
+
 static inline pobj_object *native_of(PyObject *wrapper) { return ((Wrapper *)wrapper)->native; }
 
 /* Borrowed from the wrapper. NULL with TypeError if value is not an Object; `what` says who asks. */

@@ -4,7 +4,7 @@
  * decref and when the collector condemns the wrapper. A try-incref would see only the first. */
 #include "runtime.h"
 
-void host_make_weakref(pobj_object *object)
+POBJ_APART void host_make_weakref(pobj_object *object)
 {
     PyObject *pending = PyErr_GetRaisedException();
     PyObject *weakref = PyWeakref_NewRef(atomic_load(&object->wrapper), NULL);

@@ -11,7 +11,7 @@
 
 pobj_object *native_checked(PyObject *value, const char *what)
 {
-    if (value && PyObject_TypeCheck(value, &Wrapper_Type))
+    if (value && is_wrapper(value))
         return native_of(value);
     PyErr_Format(PyExc_TypeError, "%s needs a pyobjpreserve.Object, not %s", what,
                  value ? Py_TYPE(value)->tp_name : "NULL");
@@ -20,7 +20,7 @@ pobj_object *native_checked(PyObject *value, const char *what)
 
 pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what)
 {
-    if (PyObject_TypeCheck(value, &Wrapper_Type) && native_of(value)->type == type)
+    if (is_wrapper(value) && native_of(value)->type == type)
         return native_of(value);
     PyErr_Format(PyExc_TypeError, "%s needs a native %s, and this %s is not one", what,
                  type->spec.name, Py_TYPE(value)->tp_name);
@@ -81,7 +81,7 @@ pobj_object *pobj_unwrap(PyObject *wrapper)
     return object;
 }
 
-PyObject *wrap_owned(pobj_object *object)
+POBJ_APART PyObject *wrap_owned(pobj_object *object)
 {
     if (!object)
         Py_RETURN_NONE;
@@ -132,11 +132,8 @@ bool seize(pobj_object *object)
     return alive;
 }
 
-static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+static POBJ_HOT PyObject *create(PyTypeObject *cls)
 {
-    if ((PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs))) &&
-        cls->tp_init == PyBaseObject_Type.tp_init && cls->tp_new == wrapper_new)
-        return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
     if (cls->tp_flags & Py_TPFLAGS_IS_ABSTRACT)
         return PyErr_Format(PyExc_TypeError, "Can't instantiate abstract class %s", cls->tp_name);
     const pobj_type *type = native_type_of_class(cls);
@@ -149,6 +146,32 @@ static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs
         PyErr_Format(PyExc_MemoryError, "could not allocate or initialise a native %s",
                      type->spec.name);
     return NULL;
+}
+
+static bool has_no_constructor(PyTypeObject *cls)
+{
+    return cls->tp_init == PyBaseObject_Type.tp_init && cls->tp_new == Wrapper_Type.tp_new;
+}
+
+/* Calling a class that has no __new__ or __init__ of its own, without type.__call__ in between. */
+static PyObject *call_class(PyObject *callable, PyObject *const *args, size_t nargsf, PyObject *names)
+{
+    PyTypeObject *cls = (PyTypeObject *)callable;
+    if (has_no_constructor(cls) && !PyVectorcall_NARGS(nargsf) && !names)
+        return create(cls);
+    _Py_atomic_store_ptr_relaxed(&cls->tp_vectorcall, NULL);
+    return PyObject_Vectorcall(callable, args, nargsf, names);
+}
+
+static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+{
+    if (has_no_constructor(cls)) {
+        if (PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs)))
+            return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
+        if (Py_IS_TYPE(cls, &PyType_Type))
+            _Py_atomic_store_ptr_relaxed(&cls->tp_vectorcall, (void *)call_class);
+    }
+    return create(cls);
 }
 
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg)
@@ -164,7 +187,7 @@ static int wrapper_clear(PyObject *self)
     return 0;
 }
 
-void wrapper_dealloc(PyObject *self)
+POBJ_HOT void wrapper_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
     POBJ_PAUSE("dealloc: about to disown");

@@ -124,7 +124,6 @@ int main(int argc, char **argv)
     node_type = pobj_type_declare(&(pobj_type_spec){
         .name = "verify.Node", .size = sizeof(node), .fields = fields, .destroy = node_destroy});
     CHECK(node_type && pobj_watch_forks() == 0);
-    host_setup();
     attached = true;
 
     stress((size_t)iterations);

@@ -45,7 +45,6 @@ extern _Thread_local bool attached;
 extern _Thread_local size_t waits;
 extern _Atomic size_t host_objects, wakes;
 
-void host_setup(void);
 /* A host object that is no wrapper, such as a __dict__. */
 host_object *host_new(void);
 /* A new reference to the object's one wrapper. Any thread may call these three. */

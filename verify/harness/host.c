@@ -137,18 +137,15 @@ static bool condemned(pobj_object *object)
     pobj_fatal("asked for the collector's verdict, and there is no collector", object);
 }
 
-void host_setup(void)
-{
-    pobj_host = (pobj_hooks){
-        .attached = is_attached,
-        .pin = pin,
-        .unpin = unpin,
-        .make_weakref = make_weakref,
-        .revive = revive,
-        .condemned = condemned,
-        .wake = wake,
-    };
-}
+const pobj_hooks pobj_host = {
+    .attached = is_attached,
+    .pin = pin,
+    .unpin = unpin,
+    .make_weakref = make_weakref,
+    .revive = revive,
+    .condemned = condemned,
+    .wake = wake,
+};
 
 host_object *wrap(pobj_object *object)
 {
