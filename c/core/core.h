@@ -122,7 +122,7 @@ void pobj_lock_contended(pobj_lock *lock);
 /* Makes the core safe across fork(). Call it once; 0 on success. */
 int pobj_watch_forks(void);
 
-static inline void pobj_lock_take(pobj_lock *lock)
+static inline __attribute__((always_inline)) void pobj_lock_take(pobj_lock *lock)
 {
     uint32_t unlocked = 0;
     /* Relaxed: the epoch changes only in a child that has one thread. */
@@ -162,7 +162,7 @@ static inline bool pobj_shareable(uint64_t word)
 }
 
 /* Every route to a strong reference ends here, after its atomic step. Returns the flags. */
-static inline uint32_t pobj_touch(pobj_object *object)
+static inline __attribute__((always_inline)) uint32_t pobj_touch(pobj_object *object)
 {
     uint32_t flags = atomic_load(&object->flags);
     if (POBJ_UNLIKELY((flags & (POBJ_MIRRORED | POBJ_TOUCHED)) == POBJ_MIRRORED))
