@@ -1,5 +1,5 @@
 /* The private interface of the core. It knows C11 and POSIX threads; the interpreter (the "host")
- * is reached only through the hooks in pobj_host.
+ * is reached only through the pobj_host hooks.
  *
  * Atomics are sequentially consistent unless they say otherwise.
  * Lock order: a registry shard, then one object. Nothing waits for the host under either. */
@@ -92,26 +92,22 @@ struct pobj_type {
 
 extern pobj_type pobj_plain_type, pobj_list_type;
 
-/* ---- The host ---- */
+/* ---- The host: whoever links the core defines these, so that the linker can inline them ---- */
 
-typedef struct {
-    bool (*attached)(void);
-    /* Increfs the wrapper, attaching if it must. False once the host has exited. */
-    bool (*pin)(void *wrapper);
-    /* Attached. Decrefs the wrapper, or any other host object. */
-    void (*unpin)(void *wrapper);
-    /* Attached. Sets object->weakref, if memory allows. */
-    void (*make_weakref)(pobj_object *object);
-    /* Adds a strong reference by way of object->weakref, attaching if it must. */
-    bool (*revive)(pobj_object *object);
-    /* Whether the running collection has found a mirrored object to be garbage. May attach. */
-    bool (*condemned)(pobj_object *object);
-    /* The deferred queue has work. Must not wait for the interpreter. */
-    void (*wake)(void);
-} pobj_hooks;
+bool pobj_host_attached(void);
+/* Increfs the wrapper, attaching if it must. False once the host has exited. */
+bool pobj_host_pin(void *wrapper);
+/* Attached. Decrefs the wrapper, or any other host object. */
+void pobj_host_unpin(void *wrapper);
+/* Attached. Sets object->weakref, if memory allows. */
+void pobj_host_make_weakref(pobj_object *object);
+/* Adds a strong reference by way of object->weakref, attaching if it must. */
+bool pobj_host_revive(pobj_object *object);
+/* Whether the running collection has found a mirrored object to be garbage. May attach. */
+bool pobj_host_condemned(pobj_object *object);
+/* The deferred queue has work. Must not wait for the interpreter. */
+void pobj_host_wake(void);
 
-/* Defined by whoever links the core. Being constant, the hooks can be inlined. */
-extern const pobj_hooks pobj_host;
 /* When set, gives each new object its site. */
 extern _Atomic(uint32_t (*)(void)) pobj_tracker;
 

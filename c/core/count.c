@@ -29,7 +29,7 @@ POBJ_HOT void pobj_retain(pobj_object *object)
     pobj_touch(object);
     POBJ_PAUSE("retain: counted");
     /* After exit there is no pinning. A leaked reference then keeps 2->1 from ever unpinning. */
-    if (pobj_wrapper_only(before) && POBJ_UNLIKELY(!pobj_host.pin(atomic_load(&object->wrapper))))
+    if (pobj_wrapper_only(before) && POBJ_UNLIKELY(!pobj_host_pin(atomic_load(&object->wrapper))))
         atomic_fetch_add(&object->word, 1);
 }
 
@@ -53,18 +53,18 @@ POBJ_HOT void pobj_release(pobj_object *object)
         if (POBJ_UNLIKELY(!pobj_shareable(word)))
             pobj_fatal("strong count underflow", object);
         if ((word & POBJ_WRAPPED) && POBJ_STRONG(word) == 2) {
-            if (!pobj_host.attached()) {
+            if (!pobj_host_attached()) {
                 pobj_defer(object);
                 return;
             }
             /* From here on, an upgrade has only the weakref to go by. */
             if (POBJ_UNLIKELY(POBJ_WEAK(word) > 1) && !atomic_load(&object->weakref))
-                pobj_host.make_weakref(object);
+                pobj_host_make_weakref(object);
             void *wrapper = atomic_load(&object->wrapper);
             POBJ_PAUSE("release: about to cross");
             if (atomic_compare_exchange_weak(&object->word, &word, word - 1)) {
                 POBJ_PAUSE("release: crossed");
-                pobj_host.unpin(wrapper);
+                pobj_host_unpin(wrapper);
                 return;
             }
         } else if (atomic_compare_exchange_weak(&object->word, &word, word - 1)) {
@@ -104,7 +104,7 @@ void pobj_disown(pobj_object *object, void *baggage)
     bool last = POBJ_STRONG(atomic_fetch_sub(&object->word, POBJ_WRAPPED + 1)) == 1;
     pobj_lock_drop(&object->lock);
     if (weakref)
-        pobj_host.unpin(weakref);
+        pobj_host_unpin(weakref);
     if (!last)
         return;
     if (baggage) {

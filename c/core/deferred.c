@@ -34,7 +34,7 @@ POBJ_APART void pobj_defer(pobj_object *object)
     do
         object->next = top;
     while (!atomic_compare_exchange_weak(&incoming, &top, object));
-    pobj_host.wake();
+    pobj_host_wake();
 }
 
 bool pobj_deferred_pending(void)

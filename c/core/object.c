@@ -91,13 +91,13 @@ void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
 static void finish(pobj_object *object)
 {
     uint32_t flags = atomic_load(&object->flags);
-    if ((flags & POBJ_HOSTED) && !pobj_host.attached()) {
+    if ((flags & POBJ_HOSTED) && !pobj_host_attached()) {
         pobj_defer(object);
         return;
     }
     void *baggage = atomic_load(&object->wrapper);
     if (baggage)
-        pobj_host.unpin(baggage);
+        pobj_host_unpin(baggage);
     const pobj_type *type = object->type;
     if (type->spec.destroy)
         type->spec.destroy(object);

@@ -51,7 +51,7 @@ void pobj_weak_release(pobj_object *object)
 
 static bool is_garbage(pobj_object *object, uint32_t flags)
 {
-    if ((flags & POBJ_MIRRORED) && pobj_host.condemned(object))
+    if ((flags & POBJ_MIRRORED) && pobj_host_condemned(object))
         return true;
     /* Read again: the collection may have ended since, leaving only this mark. */
     return atomic_load(&object->flags) & POBJ_CONDEMNED;
@@ -64,7 +64,7 @@ POBJ_APART pobj_object *pobj_upgrade(pobj_object *object)
         return NULL;
     uint64_t word = pobj_try_retain(object);
     POBJ_PAUSE("upgrade: tried");
-    if (POBJ_STRONG(word) == 0 || (pobj_wrapper_only(word) && !pobj_host.revive(object)))
+    if (POBJ_STRONG(word) == 0 || (pobj_wrapper_only(word) && !pobj_host_revive(object)))
         return NULL;
     /* Either the collector sees this touch, or it has already decided and the answer says so. */
     if (is_garbage(object, pobj_touch(object))) {

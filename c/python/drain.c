@@ -56,7 +56,7 @@ static POBJ_COLD bool start_thread(void)
     return started;
 }
 
-void drain_wake(void)
+void pobj_host_wake(void)
 {
     if (atomic_load(&running) || !gate_is_open() || atomic_exchange(&running, true))
         return;

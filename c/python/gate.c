@@ -16,6 +16,8 @@ static _Atomic bool closed;
 static _Atomic size_t inside;
 static _Thread_local size_t own_entries;
 
+bool pobj_host_attached(void) { return is_attached(); }
+
 bool gate_is_open(void) { return !atomic_load(&closed); }
 
 bool attach(attachment *ticket)

@@ -294,7 +294,7 @@ static void dismantle(void)
 
 /* ---- What other threads ask ---- */
 
-bool mirror_condemned(pobj_object *object)
+bool pobj_host_condemned(pobj_object *object)
 {
     attachment ticket;
     if (!attach(&ticket))

@@ -6,16 +6,6 @@
 /* In c/autograd: fills a module with the tensor layer's native half, importing NumPy. */
 PyObject *load_autograd(PyObject *self, PyObject *module);
 
-const pobj_hooks pobj_host = {
-    .attached = is_attached,
-    .pin = host_pin,
-    .unpin = host_unpin,
-    .make_weakref = host_make_weakref,
-    .revive = host_revive,
-    .condemned = mirror_condemned,
-    .wake = drain_wake,
-};
-
 static int require(unsigned version)
 {
     if (version <= POBJ_API_VERSION)

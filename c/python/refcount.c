@@ -153,7 +153,7 @@ static POBJ_COLD bool attach_and_pin(PyObject *wrapper)
     return true;
 }
 
-bool host_pin(void *wrapper)
+bool pobj_host_pin(void *wrapper)
 {
     if (POBJ_UNLIKELY(!is_attached()))
         return attach_and_pin(wrapper);
@@ -161,7 +161,7 @@ bool host_pin(void *wrapper)
     return true;
 }
 
-void host_unpin(void *wrapper)
+void pobj_host_unpin(void *wrapper)
 {
 #ifdef KNOWN_HEADER
     /* A merged count needs one addition, where Py_DECREF makes a call and a compare-and-swap. Once

@@ -86,9 +86,6 @@ bool refcount_try_incref(PyObject *wrapper);
 bool refcount_weakref_is_dead(PyObject *weakref);
 /* Whether the caller's is the only reference. */
 bool refcount_is_unique(PyObject *object);
-/* The core's hooks of the same name. */
-bool host_pin(void *wrapper);
-void host_unpin(void *wrapper);
 
 /* ---- gate.c: any thread ---- */
 
@@ -113,18 +110,11 @@ int register_callback(const char *module, const char *owner, const char *method,
 /* ---- drain.c ---- */
 
 extern PyMethodDef drain_functions[];
-void drain_wake(void); /* any thread */
 int drain_setup(void);
-
-/* ---- upgrade.c ---- */
-
-void host_make_weakref(pobj_object *object);
-bool host_revive(pobj_object *object); /* any thread */
 
 /* ---- mirror.c ---- */
 
 int mirror_setup(void);
-bool mirror_condemned(pobj_object *object); /* any thread */
 /* The count word without the mirror's own reference. */
 uint64_t mirror_free_word(pobj_object *object);
 

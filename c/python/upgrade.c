@@ -4,7 +4,7 @@
  * decref and when the collector condemns the wrapper. A try-incref would see only the first. */
 #include "runtime.h"
 
-POBJ_APART void host_make_weakref(pobj_object *object)
+POBJ_APART void pobj_host_make_weakref(pobj_object *object)
 {
     PyObject *pending = PyErr_GetRaisedException();
     PyObject *weakref = PyWeakref_NewRef(atomic_load(&object->wrapper), NULL);
@@ -14,7 +14,7 @@ POBJ_APART void host_make_weakref(pobj_object *object)
     PyErr_SetRaisedException(pending); /* with no weakref, upgrades give nothing */
 }
 
-bool host_revive(pobj_object *object)
+bool pobj_host_revive(pobj_object *object)
 {
     attachment ticket;
     if (!attach(&ticket))

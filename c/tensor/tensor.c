@@ -26,7 +26,7 @@ static void drop_geometry(pobj_object *object)
     pobj_tensor *tensor = (pobj_tensor *)object;
     pobj_geometry *geometry = atomic_load(&tensor->geometry);
     if (geometry && geometry->layout)
-        pobj_host.unpin(geometry->layout);
+        pobj_host_unpin(geometry->layout);
     if (tensor->own_geometry)
         free(geometry);
 }

@@ -53,7 +53,7 @@ static bool try_incref(host_object *object)
     return refs != 0;
 }
 
-static void unpin(void *pointer)
+void pobj_host_unpin(void *pointer)
 {
     host_object *object = pointer;
     CHECK(attached);
@@ -67,7 +67,7 @@ static void unpin(void *pointer)
         pthread_mutex_lock(&link_lock);
         object->link->link = NULL;
         pthread_mutex_unlock(&link_lock);
-        unpin(object->link);
+        pobj_host_unpin(object->link);
     }
     if (object->native) {
         CHECK(POBJ_STRONG(pobj_word(object->native)) == 1); /* G1: no native owner is left */
@@ -76,7 +76,7 @@ static void unpin(void *pointer)
     host_free(object);
 }
 
-static bool pin(void *wrapper)
+bool pobj_host_pin(void *wrapper)
 {
     bool before = attach();
     dawdle();
@@ -85,7 +85,7 @@ static bool pin(void *wrapper)
     return true;
 }
 
-static void make_weakref(pobj_object *object)
+void pobj_host_make_weakref(pobj_object *object)
 {
     CHECK(attached);
     host_object *wrapper = atomic_load(&object->wrapper);
@@ -100,11 +100,11 @@ static void make_weakref(pobj_object *object)
     pthread_mutex_unlock(&link_lock);
     void *none = NULL;
     if (!atomic_compare_exchange_strong(&object->weakref, &none, weakref))
-        unpin(weakref);
+        pobj_host_unpin(weakref);
     dawdle();
 }
 
-static bool revive(pobj_object *object)
+bool pobj_host_revive(pobj_object *object)
 {
     bool before = attach();
     dawdle();
@@ -118,34 +118,24 @@ static bool revive(pobj_object *object)
         if (weakref->link && try_incref(weakref->link))
             wrapper = weakref->link;
         pthread_mutex_unlock(&link_lock);
-        unpin(weakref);
+        pobj_host_unpin(weakref);
     }
     if (wrapper) {
         pobj_retain(object);
-        unpin(wrapper);
+        pobj_host_unpin(wrapper);
     }
     attached = before;
     return wrapper != NULL;
 }
 
-static bool is_attached(void) { return attached; }
-static void wake(void) { COUNT(wakes); }
+bool pobj_host_attached(void) { return attached; }
+void pobj_host_wake(void) { COUNT(wakes); }
 static bool always(void) { return true; }
 
-static bool condemned(pobj_object *object)
+bool pobj_host_condemned(pobj_object *object)
 {
     pobj_fatal("asked for the collector's verdict, and there is no collector", object);
 }
-
-const pobj_hooks pobj_host = {
-    .attached = is_attached,
-    .pin = pin,
-    .unpin = unpin,
-    .make_weakref = make_weakref,
-    .revive = revive,
-    .condemned = condemned,
-    .wake = wake,
-};
 
 host_object *wrap(pobj_object *object)
 {
@@ -167,7 +157,7 @@ host_object *wrap(pobj_object *object)
 void decref(host_object *object)
 {
     bool before = attach();
-    unpin(object);
+    pobj_host_unpin(object);
     attached = before;
 }
 
@@ -211,7 +201,7 @@ bool seize(pobj_object *object)
     pobj_lock_drop(&object->lock);
     if (alive) {
         pobj_retain(object);
-        unpin(wrapper);
+        pobj_host_unpin(wrapper);
     }
     return alive;
 }

@@ -60,7 +60,7 @@ inline release(o)
 #define strongly (kind[me] == STRONG || kind[me] == WRAPPER)
 #define has_child (strongly && !lock[mine] && field[mine] != NONE)
 
-/* mirror_condemned, which attaches. */
+/* pobj_host_condemned, which attaches. */
 #define may_ask (!stopped || !mirrored[mine])
 #define answer (complete && has_weakref[mine] && garbage[mine] && removed != WITHOUT_PROXY_WEAKREF)
 
@@ -70,7 +70,7 @@ inline upgrade()
 {
     atomic { kind[me] == WEAK && may_ask && !answer && !condemned[mine] }; /* else it fails */
     if
-    :: atomic { /* at 1->2 on a wrapper, assume the worst: that host_revive succeeds */
+    :: atomic { /* at 1->2 on a wrapper, assume the worst: that pobj_host_revive succeeds */
             strong[mine] > 0 && !(stopped && wrapped[mine] && strong[mine] == 1) -> strong[mine]++
         };
         atomic { touch(mine, WITHOUT_UPGRADE_TOUCH); flagged = mirrored[mine] };

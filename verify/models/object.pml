@@ -155,7 +155,7 @@ inline upgrade()
     :: atomic { shareable || (strong == 0 && removed == WITHOUT_ZERO_CHECK) -> strong++; got = 1 }
     :: strong == 0 && removed != WITHOUT_ZERO_CHECK
     :: wrapper_only && removed == WITHOUT_REVIVE -> retain(); got = true
-    :: wrapper_only && removed != WITHOUT_REVIVE -> /* host_revive */
+    :: wrapper_only && removed != WITHOUT_REVIVE -> /* pobj_host_revive */
         atomic { !lock -> got = (weakref != ABSENT) };
         atomic { /* PyWeakref_GetRef */
             got = got && wrapper == LIVE && (weakref == LIVE || removed == WITHOUT_WEAKREF_CHECK);
