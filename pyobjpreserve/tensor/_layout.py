@@ -47,6 +47,9 @@ class Layout(Protocol):
     def local(self, tensor: Tensor) -> Tensor:
         """This rank's shard, as a plain tensor."""
 
+    def agree(self, draws: NDArray[Any]) -> NDArray[Any]:
+        """The same random draws on every rank of the mesh: the first rank's."""
+
 
 def whole(tensor: Tensor) -> Tensor:
     """The tensor itself, or if it is distributed a plain one of all its elements."""

@@ -69,6 +69,11 @@ def position() -> Any:
     return _generator().bit_generator.state
 
 
+def move_to(start: Any) -> None:
+    """Go on from a position."""
+    _generator().bit_generator.state = start
+
+
 @contextlib.contextmanager
 def drawing_from(start: Any) -> Iterator[None]:
     """Draw from a position, and leave the thread's own stream where it is."""
@@ -111,5 +116,6 @@ def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
         raise ValueError(f"p must be a probability, not {p!r}")
     if not training or p == 0:
         return tensor
-    kept = adopt(np.asarray(_generator().random(tensor.shape) >= p))
+    mask = np.asarray(_generator().random(tensor.shape) >= p)
+    kept = adopt(mask if tensor._layout is None else tensor._layout.agree(mask))
     return WHERE(kept, tensor * (1 / (1 - float(p)) if p < 1 else 0.0), 0)

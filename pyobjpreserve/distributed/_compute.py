@@ -1,0 +1,163 @@
+"""Running an op on shards: choose the placements, move the operands there, call its forward."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..tensor import Tensor
+from ..tensor import _rules as rules
+from ..tensor._convert import is_tensor
+from ..tensor._native import Op, adopt, adopt_view
+from ._link import Array
+from ._placements import PARTIAL, REPLICATE, Placement, Shard
+from ._plans import Labels, Plan, plan_for
+from ._rank import check_owner
+from ._shards import Spread, collect, move
+
+# For each mesh axis: the label that it cuts, or what it does to all the operands and the result.
+type Choice = list[int | Placement]
+
+_VIEWS = frozenset({rules.TRANSPOSE, rules.SWAP_LAST, rules.RESHAPE, rules.INDEX})
+# A pending sum passes through these. Not through a product: the other positions' zeros would turn
+# an infinite factor into NaN.
+_LINEAR = _VIEWS | {rules.ADD, rules.SUBTRACT, rules.NEGATIVE, rules.CLONE, rules.SUM, rules.MEAN}
+
+
+def check_same_mesh(home: Spread, other: Spread) -> None:
+    if other.mesh != home.mesh:
+        raise ValueError(
+            f"the inputs are on different meshes, {home.mesh} and {other.mesh}: reshard() one"
+        )
+    check_owner(other.rank)
+    if other.rank != home.rank:
+        raise RuntimeError(
+            f"the inputs are shards of different ranks, {home.rank} and {other.rank}"
+        )
+
+
+def compute(home: Spread, op: Op, args: tuple[Any, ...]) -> Tensor:
+    """``home`` is the spread of one of the arguments."""
+    spreads: dict[int, Spread] = {}
+    for i, arg in enumerate(args):
+        if is_tensor(arg) or isinstance(arg, np.ndarray):
+            spreads[i] = getattr(arg, "_layout", None) or home.replicated(arg.shape)
+            check_same_mesh(home, spreads[i])
+    plan = plan_for(op, args)
+    choice: Choice = [REPLICATE] * home.mesh.ndim
+    if plan is not None:
+        choice = _choose(plan, spreads, _keeps_sums(op, args))
+    if home.position is None:
+        return _from_outside(home, op, args, plan, choice)
+
+    viewed = args[0].detach() if op in _VIEWS else None  # its storage cannot be taken away
+    local = [viewed, *args[1:]] if viewed is not None else list(args)
+    for i, spread in spreads.items():
+        target = spread.placed(_placements(choice, plan.operands[i] if plan else ()))
+        local[i] = move(local[i]._array() if is_tensor(local[i]) else local[i], spread, target)
+    if plan is None:
+        array = np.asarray(op.forward(*local))
+        result = home.replicated(array.shape)
+    else:
+        result = _result_spread(home, op, plan, choice)
+        if plan.shape_argument is not None:
+            local[plan.shape_argument] = result.local_shape
+        array = np.asarray(_forward(op, local, spreads, choice))
+    if viewed is not None and np.may_share_memory(array, viewed._array()):
+        return with_spread(adopt_view(array, viewed.storage()), result)
+    return with_spread(adopt(array), result)
+
+
+def with_spread(shard: Tensor, spread: Any) -> Tensor:
+    return shard._alias(None, False, spread)
+
+
+def _keeps_sums(op: Op, args: tuple[Any, ...]) -> bool:
+    """Only within one floating dtype: narrow integers and bools do not add up as wider ones do."""
+    if op not in _LINEAR:
+        return False
+    terms = args if op in (rules.ADD, rules.SUBTRACT) else args[:1]
+    return all(is_tensor(t) and t.dtype.kind in "fc" and t.dtype == args[0].dtype for t in terms)
+
+
+def _choose(plan: Plan, spreads: dict[int, Spread], keeps_sums: bool) -> Choice:
+    """Leave the largest operand where it is, and the others as far as they agree with it."""
+    order = sorted(spreads, key=lambda i: -math.prod(spreads[i].shape))
+    choice: Choice = [REPLICATE] * spreads[order[0]].mesh.ndim
+    for i in order:
+        for mesh_axis, placement in enumerate(spreads[i].placements):
+            if isinstance(placement, Shard) and choice[mesh_axis] is REPLICATE:
+                label = plan.operands[i][placement.axis]
+                if label is not None and label not in choice:
+                    choice[mesh_axis] = label
+    for mesh_axis in range(len(choice)):
+        if keeps_sums and all(s.placements[mesh_axis] == PARTIAL for s in spreads.values()):
+            choice[mesh_axis] = PARTIAL
+    return choice
+
+
+def _placements(choice: Choice, labels: Labels, absent: Placement = REPLICATE) -> list[Placement]:
+    return [
+        cut if isinstance(cut, Placement) else Shard(labels.index(cut)) if cut in labels else absent
+        for cut in choice
+    ]
+
+
+def _result_spread(home: Spread, op: Op, plan: Plan, choice: Choice) -> Spread:
+    reduced = REPLICATE if op in (rules.MAX, rules.MIN) else PARTIAL
+    return home.placed(_placements(choice, plan.result, reduced), plan.shape)
+
+
+def _forward(op: Op, local: list[Any], spreads: dict[int, Spread], choice: Choice) -> Any:
+    if op in (rules.MEAN, rules.MAX, rules.MIN):
+        array, axes, keep, shape = local
+        across = [mesh_axis for mesh_axis, cut in enumerate(choice) if cut in axes]
+        if across and op is rules.MEAN:
+            return _share_of_mean(array, axes, keep, math.prod(shape[axis] for axis in axes))
+        if across:
+            ufunc = np.maximum if op is rules.MAX else np.minimum
+            best = ufunc.reduce(array, axes, keepdims=keep, initial=_loser(array, op is rules.MAX))
+            for mesh_axis in across:
+                best = ufunc.reduce(collect(np.asarray(best), spreads[0], mesh_axis, op.name))
+            return best
+    return op.forward(*local)
+
+
+def _share_of_mean(array: Array, axes: tuple[int, ...], keep: bool, count: int) -> Any:
+    dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "fc" else np.dtype(np.float64)
+    total = np.add.reduce(array, axes, np.result_type(dtype, np.float32), keepdims=keep)
+    return (total / count).astype(dtype)
+
+
+def _loser(array: Array, of_max: bool) -> Any:
+    """What an empty shard puts forward."""
+    if array.dtype.kind in "iu":
+        return np.iinfo(array.dtype).min if of_max else np.iinfo(array.dtype).max
+    if array.dtype.kind == "b":
+        return not of_max
+    return -np.inf if of_max else np.inf
+
+
+def _from_outside(
+    home: Spread, op: Op, args: tuple[Any, ...], plan: Plan | None, choice: Choice
+) -> Tensor:
+    """A rank outside the mesh follows the shapes and dtypes, by running the op on stand-ins."""
+    local = list(args)
+    for i, arg in enumerate(args):
+        if is_tensor(arg):
+            shape = arg.shape if plan is None else _shrunk(arg.shape, plan.operands[i])
+            local[i] = np.broadcast_to(np.ones((), arg.dtype), shape)
+    if plan is not None and plan.shape_argument is not None:
+        local[plan.shape_argument] = _shrunk(plan.shape, plan.result)
+    with np.errstate(all="ignore"):
+        model = np.asarray(op.forward(*local))
+    result = (
+        home.replicated(model.shape) if plan is None else _result_spread(home, op, plan, choice)
+    )
+    return with_spread(adopt(np.zeros(result.local_shape, model.dtype)), result)
+
+
+def _shrunk(shape: tuple[int, ...], labels: Labels) -> tuple[int, ...]:
+    return tuple(size if label is None else 1 for size, label in zip(shape, labels, strict=True))

@@ -1,0 +1,111 @@
+"""The layout that a distributed tensor carries: our side of the tensor layer's hook."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import numpy as np
+
+from ..tensor import PyLayer, Tensor
+from ..tensor._native import Op, adopt
+from ._compute import check_same_mesh, compute, with_spread
+from ._link import Array
+from ._placements import PARTIAL, REPLICATE
+from ._rank import check_owner, running
+from ._shards import Spread, broadcast, move
+
+
+class MeshLayout(Spread):
+    """Pickles of distributed tensors name this class."""
+
+    def compute(self, op: Op, args: tuple[Any, ...]) -> Tensor:
+        return compute(self, op, args)
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        return tensor if layout_of(tensor) == self else self.copy_of(tensor)
+
+    def arrange_gradient(self, grad: Tensor) -> Tensor:
+        return self.for_gradient().arrange(grad)
+
+    def replicate(self, tensor: Tensor) -> Tensor:
+        if (layout := layout_of(tensor)) is None:
+            return self.replicated(tensor.shape).copy_of(tensor)
+        check_same_mesh(self, layout)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        if self.position is None:
+            raise RuntimeError(
+                f"rank {self.rank} is not in {self.mesh}, so it cannot have the values of a tensor "
+                "there: reshard() it to a mesh with this rank, or leave this to the mesh's ranks"
+            )
+        return cast(Tensor, Reshard.apply(tensor, None))
+
+    def local(self, tensor: Tensor) -> Tensor:
+        if self.position is None and not self.shape:
+            return adopt(np.empty(0, tensor.dtype))
+        return cast(Tensor, ToLocal.apply(tensor))
+
+    def agree(self, draws: Array) -> Array:
+        group = tuple(self.mesh.process_ids)
+        if running.link is None or self.position is None or len(group) == 1:
+            return draws
+        check_owner(self.rank)
+        return broadcast(draws, self, group)
+
+    def for_gradient(self) -> MeshLayout:
+        """Each term of a pending sum gets the whole of the sum's gradient."""
+        if PARTIAL not in self.placements:
+            return self
+        return self.placed([REPLICATE if p == PARTIAL else p for p in self.placements])
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """A new tensor with this layout and a storage of its own; differentiable."""
+        return cast(Tensor, Reshard.apply(tensor, self))
+
+
+def layout_of(tensor: Tensor) -> MeshLayout | None:
+    return cast(MeshLayout | None, tensor._layout)
+
+
+class Reshard(PyLayer):
+    """To a layout, or with None to a plain tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: MeshLayout | None) -> Tensor:
+        source = layout_of(tensor) or cast(MeshLayout, layout).replicated()
+        target = layout or source.replicated()
+        check_owner(source.rank)
+        check_owner(target.rank)
+        if source.rank != target.rank:
+            raise RuntimeError(f"rank {source.rank}'s shard cannot become rank {target.rank}'s")
+        own = tensor._array()
+        array = move(own, source, target)
+        # A slice would keep the whole alive.
+        shard = adopt(array.copy() if array is own or array.base is not None else array)
+        return shard if layout is None else with_spread(shard, layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad  # the engine gives every gradient its receiver's layout
+
+
+class ToLocal(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.layout = tensor._layout
+        return tensor._alias(None, True, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return FromLocal.apply(grad, ctx.layout.for_gradient())
+
+
+class FromLocal(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, layout: MeshLayout) -> Tensor:
+        return shard._alias(None, True, layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.local_value()

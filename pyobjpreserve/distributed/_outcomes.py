@@ -1,0 +1,78 @@
+"""Carrying a rank's result or exception to other processes."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import traceback
+from typing import Any
+
+from ..tensor import Tensor
+from ._link import Outcome
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.is_leaf:  # its history stays behind
+            return value.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def _dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def pack(outcome: Outcome) -> tuple[Outcome, bytes]:
+    """The outcome, which becomes a failure if its value cannot be pickled, and its bytes."""
+    error = outcome.error
+    if error is None:
+        try:
+            return outcome, _dumps((outcome.value, None))
+        except Exception as refusal:
+            refusal.add_note("under mpiexec, a rank's result is pickled for the other ranks")
+            return pack(Outcome(error=refusal))
+    pickled = b""
+    with contextlib.suppress(Exception):
+        pickled = _dumps(error)
+    lineage = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
+    report = traceback.TracebackException.from_exception(error)
+    facts = pickled, lineage, str(report), "".join(report.format()), outcome.is_consequence
+    return outcome, _dumps((None, facts))
+
+
+def unpack(data: bytes) -> Outcome:
+    try:
+        value, facts = pickle.loads(data)
+    except Exception as refusal:
+        refusal.add_note("under mpiexec, a rank's result is pickled for the other ranks")
+        return Outcome(error=refusal)
+    if facts is None:
+        return Outcome(value)
+    pickled, lineage, message, trace, is_consequence = facts
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        error = _lookalike(lineage, message)
+    error.add_note(f"in another process:\n{trace.rstrip()}")
+    return Outcome(None, error, is_consequence)
+
+
+def _lookalike(lineage: list[tuple[str, str]], message: str) -> BaseException:
+    """For an exception that does not survive pickling, such as one of a local class.
+
+    The ranks run one program, so its class is most likely here too; else the nearest base serves.
+    """
+    kinds: list[type[BaseException]] = [BaseException]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    known = {(kind.__module__, kind.__qualname__): kind for kind in kinds}
+    for name in lineage:
+        with contextlib.suppress(Exception):
+            error = known[name].__new__(known[name])
+            error.args = (message,)
+            str(error)  # fails if it needs attributes that __init__ would have set
+            return error
+    return RuntimeError(message)

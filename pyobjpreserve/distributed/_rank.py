@@ -1,0 +1,67 @@
+"""Which rank the calling thread is."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._link import Link
+
+# Set by the launchers of MPICH and its relatives, of Open MPI, and by those that speak PMIx.
+_LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK")
+UNDER_MPI = any(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+class _Running(threading.local):
+    link: Link | None = None
+
+
+running = _Running()
+
+
+def mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise ImportError(
+            "this process was started by mpiexec, which needs mpi4py: install pyobjpreserve[mpi]"
+        ) from error
+    return MPI
+
+
+def get_rank() -> int:
+    """This rank's number. Outside ``launch`` it is 0, or MPI's rank under ``mpiexec``."""
+    if (link := running.link) is not None:
+        return link.rank
+    return int(mpi().COMM_WORLD.rank) if UNDER_MPI else 0
+
+
+def get_world_size() -> int:
+    """The number of ranks. Outside ``launch`` it is 1, or MPI's size under ``mpiexec``."""
+    if (link := running.link) is not None:
+        return link.size
+    return int(mpi().COMM_WORLD.size) if UNDER_MPI else 1
+
+
+def check_owner(rank: int) -> None:
+    """Refuse another rank's shard, which would pass for this rank's and give wrong values."""
+    link = running.link
+    if link is not None and link.rank != rank:
+        raise RuntimeError(
+            f"rank {link.rank} cannot use a distributed tensor that holds rank {rank}'s shard: "
+            "call shard_tensor() on each rank, inside the function given to launch()"
+        )
+
+
+def link_for(group: tuple[int, ...]) -> Link:
+    link = running.link
+    if link is None:
+        raise RuntimeError(
+            f"this needs ranks {list(group)} to communicate, which they can do only inside "
+            "launch(), on the thread that runs its function"
+        )
+    if max(group) >= link.size:
+        raise ValueError(f"there is no rank {max(group)} among the {link.size} that were launched")
+    return link
