@@ -4,8 +4,8 @@
  * While that reference exists no other release is a 2->1, so the object's one link is enough. A
  * hosted object whose count reached zero waits here for its destruction in the same way.
  *
- * Consumers move the stack to a queue and take one entry at a time, so a finalizer that blocks
- * holds up no entry but its own. */
+ * Consumers move the stack to a queue and take one entry at a time, so that while a finalizer
+ * blocks one consumer, another can finish the rest. */
 #include "core.h"
 
 #include <pthread.h>

@@ -13,6 +13,8 @@ enum { POLL_NANOSECONDS = 1000000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20 };
 
 static _Atomic bool running;
 static _Thread_local bool is_drain_thread;
+/* Held across fork(): one inside glibc's pthread_create leaves the child a double free. */
+static pobj_lock starting;
 
 static void *drain_thread(void *Py_UNUSED(arg))
 {
@@ -50,7 +52,10 @@ static POBJ_COLD bool start_thread(void)
         sigdelset(&blocked, faults[i]);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
     pthread_t thread;
+    pobj_lock_take(&starting);
+    POBJ_PAUSE("drain: starting");
     bool started = pthread_create(&thread, &attributes, drain_thread, NULL) == 0;
+    pobj_lock_drop(&starting);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     return started;
@@ -64,11 +69,18 @@ void pobj_host_wake(void)
         atomic_store(&running, false);
 }
 
-static void after_fork_in_child(void) { atomic_store(&running, is_drain_thread); }
+static void before_fork(void) { pobj_lock_take(&starting); }
+static void after_fork(void) { pobj_lock_drop(&starting); }
+
+static void after_fork_in_child(void)
+{
+    atomic_store(&running, is_drain_thread);
+    after_fork();
+}
 
 int drain_setup(void)
 {
-    if (pthread_atfork(NULL, NULL, after_fork_in_child) == 0)
+    if (pthread_atfork(before_fork, after_fork, after_fork_in_child) == 0)
         return 0;
     PyErr_NoMemory();
     return -1;

@@ -1,7 +1,10 @@
 """The narrow windows of the protocol, held open by the pause points of the test build."""
 
 import atexit
+import ctypes
 import gc
+import os
+import signal
 import threading
 import weakref
 
@@ -302,3 +305,19 @@ def test_g9_a_child_takes_over_a_lock_whose_holder_did_not_survive_the_fork():
 
     in_fork(child)
     assert take(load.finish()) is value
+
+
+@isolated(hooks=True)
+def test_g9_a_fork_waits_while_the_drain_thread_is_being_started():
+    """A fork inside glibc's pthread_create leaves the child a double free."""
+    release = Paused("drain: starting", foreign.release, unwrap(Node()))
+    resumed = threading.Event()
+    threading.Timer(0.2, lambda: (resumed.set(), hooks().resume())).start()
+    pid = ctypes.CDLL(None).fork()  # os.fork() would stop the timer's thread
+    if not pid:
+        os._exit(0)
+    waited = resumed.is_set()
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    assert waited
+    release.finish()
