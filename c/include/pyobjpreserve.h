@@ -70,7 +70,9 @@ POBJ_API size_t pobj_live_count(void);
 
 /* ---- Types ---- */
 
-/* An edge to another object. Use it only through the pobj_field functions. */
+/* An edge to another object. Use it only through the pobj_field functions. Python can store any
+ * Object in it, so check pobj_type_of() before you cast what you load. The collector sees fields
+ * and lists; a cycle through a reference that is kept anywhere else is never freed. */
 typedef struct pobj_field {
     uintptr_t private_;
 } pobj_field;
@@ -91,7 +93,8 @@ typedef struct pobj_type_spec {
     /* Optional. Runs once, on any thread, before the fields are released. They are already empty
      * if the object died in a cycle. It must not retain or wrap self. */
     void (*destroy)(pobj_object *self);
-    /* Optional. The Python module that defines the class, imported if an object needs it first. */
+    /* Optional. The Python module that defines the class, imported if an object needs it first.
+     * Without it, an object wrapped before its class exists is a plain Object for life. */
     const char *module;
 } pobj_type_spec;
 

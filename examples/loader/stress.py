@@ -35,8 +35,11 @@ def one_pass(seed: int) -> int:
             loader.batch, x.loader = x, loader  # a cycle, so the collector stops its threads
 
     def release() -> None:
-        gc.collect()
+        time.sleep(seed % 3 / 1000)
         features.release_data()
+        filler = [pt.full(ROWS.shape, -1.0) for _ in range(4)]  # takes any memory that was freed
+        gc.collect()
+        del filler
 
     race(consume, consume, abandon, release)
     assert sorted(seen) == list(range(len(ROWS)))

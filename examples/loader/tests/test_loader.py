@@ -64,7 +64,9 @@ def test_the_data_may_be_released_meanwhile():
     loader = Loader(features, labels, 1)
     features.release_data()
     del labels
+    filler = [pt.full(ROWS.shape, -1.0) for _ in range(4)]  # takes any memory that was freed
     assert len(checked_labels(loader)) == 100
+    del filler
     with pytest.raises(RuntimeError, match="released"):
         Loader(features, tensors()[1], 1)
 
