@@ -69,7 +69,7 @@ static PyObject *describe(pobj_object *object, bool with_edges)
     PyObject *held = Py_NewRef(cls ? cls : Py_None);
     return Py_BuildValue("NsNNOIIN", PyLong_FromVoidPtr(object), object->type->spec.name, held,
                          PyLong_FromVoidPtr(wrapper), object->type->uncounted ? Py_False : Py_True,
-                         POBJ_STRONG(word) - 1, object->site,
+                         POBJ_STRONG(word) - 1, __atomic_load_n(&object->site, __ATOMIC_RELAXED),
                          with_edges ? list_edges(object, false) : PyList_New(0));
 }
 
@@ -77,7 +77,7 @@ static _Thread_local uint32_t first_site; /* of the scan under way */
 
 static bool seize_recent(pobj_object *object)
 {
-    return object->site >= first_site && seize(object);
+    return __atomic_load_n(&object->site, __ATOMIC_RELAXED) >= first_site && seize(object);
 }
 
 static PyObject *census(PyObject *Py_UNUSED(module), PyObject *args)
@@ -175,6 +175,16 @@ static uint32_t locate(void)
     Py_XDECREF(place);
     PyErr_SetRaisedException(pending); /* out of memory here only loses the place */
     return found;
+}
+
+void census_note_wrapped(pobj_object *object)
+{
+    uint32_t placeless = atomic_load(&era);
+    if (!atomic_load(&pobj_tracker) || object->site != placeless)
+        return;
+    uint32_t site = locate();
+    if (atomic_load(&era) == placeless) /* else the site would also change when it was made */
+        __atomic_store_n(&object->site, site, __ATOMIC_RELAXED); /* a census takes either value */
 }
 
 static PyObject *begin_era(PyObject *folder)

@@ -121,5 +121,7 @@ uint64_t mirror_free_word(pobj_object *object);
 /* ---- census.c ---- */
 
 extern PyMethodDef census_functions[];
+/* The object has its first wrapper. If it was made on a detached thread, this line is its site. */
+void census_note_wrapped(pobj_object *object);
 
 #endif

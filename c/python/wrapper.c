@@ -70,6 +70,8 @@ PyObject *pobj_wrap(pobj_object *object)
         PyObject_GC_UnTrack(fresh);
         PyObject_GC_Del(fresh);
         Py_DECREF(cls);
+    } else {
+        census_note_wrapped(object);
     }
     return Py_NewRef(wrapper);
 }

@@ -83,6 +83,17 @@ def test_a_leak_that_python_never_saw_is_found(cpp):
     assert type(cpp.get(held)) is cpp.Cell
 
 
+@pytest.mark.thread_unsafe(reason="counts the whole process")
+def test_an_object_born_in_c_has_the_line_that_first_received_it(cpp):
+    with debug.tracking():
+        older = cpp.hold_new_cell()
+        with assert_no_leaks():
+            cpp.get(older)  # which does not make it new
+        cell, line = cpp.get(cpp.hold_new_cell()), sys._getframe().f_lineno
+    name = f"{type(cell).__module__}.{type(cell).__qualname__}"
+    assert debug.live_objects().sites[name][f"{__file__}:{line}"] >= 1
+
+
 @needs_cffi
 def test_misuse_of_cffi_is_an_exception():
     from pyobjpreserve.ffi import ffi, from_cdata, lib, to_cdata
