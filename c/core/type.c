@@ -54,7 +54,8 @@ static bool same_type(const pobj_type *a, const pobj_type *b)
         return false;
     for (size_t i = 0; i < a->field_count; i++) {
         const pobj_field_spec *x = &a->spec.fields[i], *y = &b->spec.fields[i];
-        if (x->offset != y->offset || !x->weak != !y->weak || strcmp(x->name, y->name) != 0)
+        if (x->offset != y->offset || !x->weak != !y->weak || !x->readonly != !y->readonly ||
+            strcmp(x->name, y->name) != 0)
             return false;
     }
     return true;

@@ -81,6 +81,7 @@ typedef struct pobj_field_spec {
     const char *name; /* also the attribute of the Python class */
     size_t offset;
     int weak;
+    int readonly; /* Python can read it, but only C can store to it */
 } pobj_field_spec;
 
 typedef struct pobj_type_spec {
@@ -165,6 +166,7 @@ typedef struct pobj_tensor_view {
     pobj_object *storage; /* owned: data is valid until you release it */
     void *data;           /* the element at index 0 of every axis */
     int dtype;
+    int itemsize; /* in bytes */
     int readonly;
     int ndim;
     int64_t shape[POBJ_MAX_DIMS];
@@ -196,9 +198,10 @@ POBJ_API pobj_object *pobj_unwrap(struct _object *wrapper);
 POBJ_API struct _object *pobj_wrap(pobj_object *object);
 
 /* Entries of pobj_type_spec.fields, and its terminator. */
-#define POBJ_FIELD(type, member) {#member, offsetof(type, member), 0}
-#define POBJ_WEAK_FIELD(type, member) {#member, offsetof(type, member), 1}
-#define POBJ_FIELDS_END {NULL, 0, 0}
+#define POBJ_FIELD(type, member) {#member, offsetof(type, member), 0, 0}
+#define POBJ_WEAK_FIELD(type, member) {#member, offsetof(type, member), 1, 0}
+#define POBJ_READONLY_FIELD(type, member) {#member, offsetof(type, member), 0, 1}
+#define POBJ_FIELDS_END {NULL, 0, 0, 0}
 
 #include "pyobjpreserve_table.h" /* defines pobj_import() and the functions above */
 

@@ -3,7 +3,7 @@
 
 typedef struct {
     PyObject_HEAD
-    bool weak;
+    bool weak, readonly;
     uint64_t key;          /* in the owner's keyed table, if declared in Python */
     const pobj_type *type; /* else the native type that declares it, */
     size_t offset;         /* and where */
@@ -35,6 +35,7 @@ PyObject *declared_field_descriptor(const pobj_type *type, size_t index)
         return NULL;
     field->type = type;
     field->offset = spec->offset;
+    field->readonly = spec->readonly;
     if (!(field->name = PyUnicode_FromString(spec->name)))
         Py_CLEAR(field);
     return (PyObject *)field;
@@ -69,6 +70,11 @@ static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *valu
     pobj_object *owner = owner_of(field, instance), *target = NULL;
     if (!owner)
         return -1;
+    if (field->readonly) {
+        PyErr_Format(PyExc_AttributeError, "%s.%U is read-only: only C code stores to it",
+                     Py_TYPE(instance)->tp_name, atomic_load(&field->name));
+        return -1;
+    }
     if (value && value != Py_None) {
         if (!is_wrapper(value)) {
             PyErr_Format(PyExc_TypeError, "%s.%V holds a pyobjpreserve.Object or None, not %s",

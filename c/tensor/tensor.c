@@ -168,6 +168,7 @@ int pobj_tensor_read(pobj_object *object, pobj_tensor_view *view)
     const pobj_geometry *geometry = atomic_load(&tensor->geometry);
     view->data = storage->data ? storage->data + geometry->offset : NULL;
     view->dtype = geometry->dtype;
+    view->itemsize = (int)pobj_itemsize(geometry->dtype);
     view->readonly = storage->readonly;
     view->ndim = geometry->ndim;
     for (int i = 0; i < view->ndim; i++) {

@@ -34,9 +34,9 @@ static void node_destroy(pobj_object *self)
 
 const pobj_type *declare_node(void)
 {
-    static const pobj_field_spec fields[] = {{"left", offsetof(node, fields[LEFT]), 0},
-                                             {"right", offsetof(node, fields[RIGHT]), 0},
-                                             {"back", offsetof(node, fields[BACK]), 1},
+    static const pobj_field_spec fields[] = {{"left", offsetof(node, fields[LEFT]), 0, 0},
+                                             {"right", offsetof(node, fields[RIGHT]), 0, 0},
+                                             {"back", offsetof(node, fields[BACK]), 1, 0},
                                              POBJ_FIELDS_END};
     return node_type = pobj_type_declare(
                &(pobj_type_spec){"probe.Node", sizeof(node), fields, node_init, node_destroy, NULL});

@@ -140,6 +140,17 @@ def test_a_declared_type_shares_its_fields_with_its_class():
     assert (job.next, po.counts(first).strong, po.counts(second).strong) == (first, 3, 2)
 
 
+def test_only_c_stores_to_a_read_only_field():
+    declare(name := new_name(), [("next", HEAD, 0, 1)])
+    job, value = type("Job", (po.Object,), {}, native=name)(), Node()
+    owner = to_cdata(job)
+    lib.pobj_field_store(owner, field_at(owner, 0), to_cdata(value))
+    for change in (lambda: setattr(job, "next", Node()), lambda: delattr(job, "next")):
+        with pytest.raises(AttributeError, match="Job.next is read-only"):
+            change()
+    assert job.next is value
+
+
 def test_invalid_types_are_refused():
     for fields in (
         [("in_the_header", 8, 0)],
@@ -199,6 +210,7 @@ def test_a_tensor_keeps_its_storage_until_the_last_reader_is_done():
     assert lib.pobj_tensor_read(tensor, view) == lib.POBJ_OK
     lib.pobj_release(tensor)
     assert (view.dtype, view.ndim, view.readonly, view.data) == (lib.POBJ_FLOAT32, 2, 0, data + 2)
+    assert view.itemsize == 4
     assert (list(view.shape[0:2]), list(view.strides[0:2]), freed) == ([2, 3], [12, 4], [])
     lib.pobj_release(view.storage)
     assert freed == [(data, data + 1)]

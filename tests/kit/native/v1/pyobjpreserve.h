@@ -30,6 +30,7 @@ typedef struct pobj_field_spec {
     const char *name;
     size_t offset;
     int weak;
+    int readonly;
 } pobj_field_spec;
 
 typedef struct pobj_type_spec {
@@ -69,15 +70,16 @@ typedef struct pobj_tensor_view {
     pobj_object *storage;
     void *data;
     int dtype;
+    int itemsize;
     int readonly;
     int ndim;
     int64_t shape[POBJ_MAX_DIMS];
     int64_t strides[POBJ_MAX_DIMS];
 } pobj_tensor_view;
 
-#define POBJ_FIELD(type, member) {#member, offsetof(type, member), 0}
-#define POBJ_WEAK_FIELD(type, member) {#member, offsetof(type, member), 1}
-#define POBJ_FIELDS_END {NULL, 0, 0}
+#define POBJ_FIELD(type, member) {#member, offsetof(type, member), 0, 0}
+#define POBJ_WEAK_FIELD(type, member) {#member, offsetof(type, member), 1, 0}
+#define POBJ_FIELDS_END {NULL, 0, 0, 0}
 
 #define POBJ_API_VERSION 1
 #define POBJ_CAPSULE_NAME "pyobjpreserve._runtime._C_API"
