@@ -28,10 +28,13 @@ class MeshLayout(Spread):
         return self.for_gradient().arrange(grad)
 
     def replicate(self, tensor: Tensor) -> Tensor:
-        if (layout := layout_of(tensor)) is None:
-            return self.replicated(tensor.shape).copy_of(tensor)
-        check_same_mesh(self, layout)
-        return tensor
+        if (layout := layout_of(tensor)) is not None:
+            check_same_mesh(self, layout)
+            return tensor
+        layout = self.replicated(tensor.shape)
+        if tensor.has_data:  # a copy, because a layer may write to its input
+            return layout.copy_of(tensor)
+        return cast(Tensor, ReplicateReleased.apply(tensor, layout))
 
     def gather(self, tensor: Tensor) -> Tensor:
         if self.position is None:
@@ -88,6 +91,14 @@ class Reshard(PyLayer):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad  # the engine gives every gradient its receiver's layout
+
+
+class ReplicateReleased(Reshard):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: Any) -> Tensor:
+        result = with_spread(adopt(np.empty(layout.local_shape, tensor.dtype)), layout)
+        result.release_data()
+        return result
 
 
 class ToLocal(PyLayer):

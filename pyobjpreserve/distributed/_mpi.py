@@ -100,7 +100,12 @@ class MpiLink(Link):
         self._check_usable()
         what = "a pipeline's receive"
         note, arrays, requests = self._take(peer, MESSAGES, what)
-        if not _wait(lambda: self._poll() or not any(requests), self.timeout):
+
+        def arrived() -> bool:
+            self._poll()
+            return not any(requests)  # a request that is complete is false
+
+        if not _wait(arrived, self.timeout):
             self._timed_out(f"rank {peer}", what)
         return note, [None if array is None else adopt(array) for array in arrays]
 
