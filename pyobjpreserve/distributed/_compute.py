@@ -125,7 +125,7 @@ def _forward(op: Op, local: list[Any], spreads: dict[int, Spread], choice: Choic
     return op.forward(*local)
 
 
-def _share_of_mean(array: Array, axes: tuple[int, ...], keep: bool, count: int) -> Any:
+def _share_of_mean(array: Array, axes: tuple[int, ...], keep: Any, count: int) -> Any:
     dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "fc" else np.dtype(np.float64)
     total = np.sum(array, axes, np.result_type(dtype, np.float32), keepdims=keep)
     return (total / count).astype(dtype)

@@ -28,7 +28,8 @@ class Scale(pt.PyLayer):
     @staticmethod
     def backward(ctx: Any, dy: pt.Tensor) -> tuple[pt.Tensor, pt.Tensor]:
         y, w = ctx.saved_tensor()
-        assert y.made_by == threading.get_ident()
+        if dist.get_rank() < 2:  # nothing holds the last stage's output, so that one is remade
+            assert y.made_by == threading.get_ident()
         return dy * w, (dy * y / w).sum()
 
 

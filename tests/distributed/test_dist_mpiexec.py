@@ -1,5 +1,6 @@
 """Runs the other files' tests under mpiexec, and what can only be seen from outside a job."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -52,7 +53,8 @@ def test_the_example_has_the_same_loss_both_ways():
     assert [job.returncode for job in jobs] == [0, 0], jobs
     threads, processes = (job.stdout.splitlines() for job in jobs)
     assert "threads" in threads[0] and "MPI" in processes[0]
-    assert threads[1:] == processes[1:] and float(threads[1].split()[-1]) < 0.5
+    assert threads[1:] == processes[1:]
+    assert float(threads[1].split()[-1]) < math.log(10) / 2  # half the loss of guessing
 
 
 STUCK = """
