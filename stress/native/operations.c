@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 
 enum { LEFT, RIGHT, BACK, ALIVE = 0x600dcafe };
 
@@ -95,6 +96,16 @@ static void add_to_word(pobj_object *object, intptr_t amount)
     atomic_fetch_add((_Atomic uint64_t *)object, (uint64_t)amount);
 }
 
+/* For the C library's atexit(), which runs once the interpreter is gone. */
+static pobj_object *last_owned, *last_weak;
+
+static void use_after_exit(void)
+{
+    pobj_release(last_owned);
+    if (pobj_upgrade(last_weak))
+        abort();
+}
+
 /* ---- Rounds of work. Unless it says otherwise, each returns the number of faults it saw. ---- */
 
 /* Releases a list's first item under the mutex. Returns how many it released. */
@@ -137,10 +148,13 @@ static intptr_t walk(pobj_object *at, intptr_t steps)
     return faults;
 }
 
-/* Takes what the owner's `left` holds, walks from it, and puts it back if the field is free. */
-static intptr_t borrow_and_walk(pobj_object *owner, intptr_t steps)
+/* Takes what the owner's `left` holds, walks from it, and puts it back if the field is free. In
+ * between it rests, so that a whole collection can pass in which nothing touches what it holds. */
+static intptr_t borrow_and_walk(pobj_object *owner, intptr_t steps, intptr_t microseconds)
 {
     pobj_object *taken = pobj_field_exchange(owner, field(owner, LEFT), NULL);
+    if (taken && microseconds)
+        nanosleep(&(struct timespec){.tv_nsec = microseconds * 1000}, NULL);
     pobj_retain(taken);
     intptr_t faults = walk(taken, steps);
     pobj_field_compare_exchange(owner, field(owner, LEFT), NULL, taken);
@@ -187,11 +201,12 @@ static intptr_t upgrade_next(pobj_object *list, intptr_t steps)
     X(buffers_freed, buffers_freed)                                                                \
     X(lock_and_unlock, (pthread_mutex_lock(&mutex), pthread_mutex_unlock(&mutex)))                 \
     X(retain_and_release, (pobj_retain(a), pobj_release(a), 0))                                    \
+    X(use_after_exit, (last_owned = a, last_weak = b, atexit(use_after_exit)))                     \
     X(consume, consume(a))                                                                         \
     X(shuffle, shuffle(a))                                                                         \
     X(load_and_walk, walk(load(a, n), x[2].number))                                                \
     X(upgrade_next, upgrade_next(a, n))                                                            \
-    X(borrow_and_walk, borrow_and_walk(a, n))
+    X(borrow_and_walk, borrow_and_walk(a, n, x[2].number))
 
 #define DEFINE(name, expression)                                                                   \
     static intptr_t run_##name(const argument *x)                                                  \

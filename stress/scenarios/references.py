@@ -240,11 +240,12 @@ def g6_cycles(run: Run) -> None:
 
     with (
         looping("borrow_and_walk", owner, 6) as moved,
+        looping("borrow_and_walk", owner, 6, 20_000, threads=4) as rested,
         looping("load_and_walk", owner, BACK, 6) as upgraded,
     ):
         with_collector(run, work)
     take(owner).left = None
-    assert (moved.total, upgraded.total) == (0, 0), "a foreign thread met a cleared object"
+    assert moved.total + rested.total + upgraded.total == 0, "a foreign thread met a cleared object"
     assert po.drain(60)
     gc.collect()
     assert not any(ref() for ref in refs), "one collection left garbage"

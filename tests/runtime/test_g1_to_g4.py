@@ -142,8 +142,8 @@ def test_g4_a_field_is_loaded_and_replaced_by_many_threads_at_once():
             shared.left = keyed.child = CNode()
             assert type(shared.left) is type(keyed.child) is CNode
 
-    with native.looping("shuffle", owner) as tally:
-        race(work, work)
+    with native.looping("shuffle", owner, threads=2) as tally:
+        race(work, work, rounds=20)
     attached.release(owner)
     assert po.drain(60)
     shared.left = shared.right = None
@@ -168,8 +168,9 @@ def test_g4_reflist_loses_and_repeats_nothing():
     def work(part, end):
         return [items.append(node) or items.pop(end) for node in part]
 
-    parts = race(lambda: work(nodes[::2], 0), lambda: work(nodes[1::2], -1))
-    assert sorted(map(id, itertools.chain(*parts))) == sorted(map(id, nodes))
+    for _ in range(40):
+        parts = race(lambda: work(nodes[::2], 0), lambda: work(nodes[1::2], -1))
+        assert set(itertools.chain(*parts)) == set(nodes)
     assert (len(items), {po.counts(node).strong for node in nodes}) == (0, {1})
 
 

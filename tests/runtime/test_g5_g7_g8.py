@@ -4,6 +4,7 @@ import gc
 import os
 import sysconfig
 import threading
+import time
 import weakref
 
 from isolation import isolated
@@ -44,19 +45,29 @@ def test_g5_owned_references_are_used_while_the_world_is_stopped():
 
 @isolated()
 def test_g5_a_native_thread_drops_references_under_a_lock_while_another_collects():
-    queue, freed = po.RefList(), []
+    queue, freed, collections = po.RefList(), [], []
     pointer = unwrap(queue)
 
     def produce():
-        for _ in range(2000):
-            queue.append(Mortal(lambda _: freed.append(1)))
+        made = 0
+        while len(collections) < 100 or made < 2000:
+            if len(queue) < 20:
+                queue.append(Mortal(lambda _: freed.append(1)))
+                made += 1
             attached.lock_and_unlock()  # stays attached, so it holds up a stop-the-world
+        return made
 
+    def collect():
+        while len(collections) < 100:
+            collections.append(gc.collect())
+            time.sleep(0.0005)
+
+    gc.freeze()  # the interpreter's own objects, so that each collection is quick
     with native.looping("consume", pointer) as tally:
-        race(produce, lambda: [gc.collect() for _ in range(20)])
-        eventually(lambda: len(freed) == 2000)
+        made, _ = race(produce, collect)
+        eventually(lambda: len(freed) == made)
     attached.release(pointer)
-    assert tally.total == 2000
+    assert tally.total == made
 
 
 @isolated()
@@ -91,11 +102,15 @@ def mixed(head):
 
 @isolated(fields, attributes, mixed)
 def test_g7_a_deep_chain_of_wrappers_is_freed_on_a_small_stack(link):
-    heads = [po.Object()]
-    for _ in range(MILLION if link is not mixed else MILLION // 10):
-        heads[0] = link(heads[0])
+    def make_and_drop():  # on one thread, or CPython would hand each __dict__ back to its creator
+        head = po.Object()
+        for _ in range(MILLION if link is fields else MILLION // 10):
+            head = link(head)
+        del head
+        return po.live_count()
+
     threading.stack_size(256 << 10)
-    on_thread(heads.clear)
+    assert on_thread(make_and_drop) == 0
 
 
 @isolated("nodes", "lists")

@@ -107,14 +107,18 @@ def test_g6_nothing_is_cleared_under_foreign_threads_that_walk_and_move_cycles()
     owner = unwrap(holder)
 
     def replace():
-        for _ in range(3000):
-            holder.left = holder.back = ring()
+        for _ in range(200):
+            for _ in range(10):
+                holder.left = holder.back = ring()
+            gc.collect()
 
+    gc.freeze()  # the interpreter's own objects, so that each collection is quick
     with (
-        native.looping("borrow_and_walk", owner, 5) as moved,
+        native.looping("borrow_and_walk", owner, 5, 2000, threads=2) as moved,
         native.looping("load_and_walk", owner, BACK, 5) as upgraded,
     ):
-        race(replace, lambda: [gc.collect() for _ in range(30)])
+        race(replace, replace)
+    gc.unfreeze()
     attached.release(owner)
     assert (moved.total, upgraded.total) == (0, 0)
 

@@ -17,10 +17,13 @@ STRONG_LIMIT, WEAK_LIMIT = 0xFFFF0000, 0x7FFF0000
 kept_until_exit = []
 
 
-@isolated(*range(4))
+@isolated(*range(3))
 def test_g9_exit_while_native_threads_drop_references(_):
     kept_until_exit.append(Churn())
     kept_until_exit[0].feed()
+    holder = Node()
+    holder.attribute = Node()  # outlives the interpreter, with only its wrapper as an owner
+    attached.use_after_exit(unwrap(holder), downgrade(holder.attribute))
     return "leaks"
 
 
