@@ -82,7 +82,7 @@ typedef struct {
     const pobj_geometry *geometry;
     pobj_storage *storage; /* NULL if released */
     origin from;
-    uint32_t version;
+    uint32_t version, rewrites; /* the storage's */
     bool detached, guarded;
 } snapshot;
 
@@ -208,8 +208,8 @@ saved_tensor *copy_saved(graph_node *node, saved_tensor *local, size_t room, uin
 void touch_saved(saved_tensor *records, uint32_t count);
 void drop_saved(saved_tensor *records, uint32_t count);
 int check_version(graph_node *node, pobj_storage *storage, uint32_t saved_version);
-/* The tensor that a record stands for. A layer's is refilled; an op's is left as it is. */
-PyObject *restore_saved(graph_node *node, const saved_tensor *record);
+/* The tensor that a record stands for. If it was released, it is refilled or else aliased. */
+PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refilling);
 /* Runs an op's rules for the inputs whose edge is not NO_VERTEX, filling grads. The gradient is an
  * array, or a tensor and then `saved`, a tuple or NULL, may replace the saved tensors. */
 int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint32_t *edges,

@@ -209,7 +209,7 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
     Py_RETURN_NONE;
 }
 
-static PyObject *node_restore(PyObject *self, PyObject *Py_UNUSED(ignored))
+static PyObject *node_restore(PyObject *self, PyObject *refilling)
 {
     saved_tensor local[8];
     uint32_t count;
@@ -219,7 +219,7 @@ static PyObject *node_restore(PyObject *self, PyObject *Py_UNUSED(ignored))
         return NULL;
     PyObject *result = PyTuple_New(count);
     for (uint32_t i = 0; result && i < count; i++) {
-        PyObject *tensor = restore_saved(node, &records[i]);
+        PyObject *tensor = restore_saved(node, &records[i], refilling == Py_True);
         if (tensor)
             PyTuple_SET_ITEM(result, i, tensor);
         else
@@ -260,6 +260,23 @@ static PyObject *node_amend(PyObject *self, PyObject *args)
         drop_saved(&old, 1);
     }
     drop_snapshot(&shot);
+    Py_RETURN_NONE;
+}
+
+/* Makes the records of a tensor stand for its alias, which has the same geometry. */
+static PyObject *node_replace(PyObject *self, PyObject *const *args, Py_ssize_t given)
+{
+    graph_node *node = check_count("_replace_saved", given, 2) ? node_of(self) : NULL;
+    if (!node || !checked_tensor(args[0]) || !checked_tensor(args[1]))
+        return NULL;
+    for (uint32_t i = 0, more = true; more; i++) {
+        pobj_field edge = pobj_edge_new(native_of(args[1]), false);
+        pobj_lock_take(&node->head.lock);
+        if ((more = i < node->saved_count) && pobj_target(node->saved[i].tensor) == native_of(args[0]))
+            edge = pobj_edge_swap(&node->saved[i].tensor, edge);
+        pobj_lock_drop(&node->head.lock);
+        pobj_edge_drop(edge);
+    }
     Py_RETURN_NONE;
 }
 
@@ -326,7 +343,8 @@ static PyMethodDef node_methods[] = {
     {"_save_flat", node_save, METH_O, NULL},
     {"_made_here", node_made, METH_O, NULL},
     {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
-    {"_restore_saved", node_restore, METH_NOARGS, NULL},
+    {"_restore_saved", node_restore, METH_O, NULL},
+    {"_replace_saved", AS_METHOD(node_replace), METH_FASTCALL, NULL},
     {"_amend_saved", node_amend, METH_VARARGS, NULL},
     {0},
 };

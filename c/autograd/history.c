@@ -52,18 +52,20 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     bool has_history = pobj_target(tensor->grad_fn), tracked = tensor->requires_grad;
     if ((wants & WITH_ORIGIN) && tracked && has_history)
         shot->from = (origin){pobj_target(pobj_edge_copy(tensor->grad_fn)), tensor->output_index};
+    if (storage) { /* here, and in this order, so that the version is no newer than the history */
+        shot->version = settled_version(storage);
+        shot->rewrites = atomic_load(&storage->rewrites);
+    }
     /* A leaf has no history to fall behind, and a stopped tensor that is cut off wants none. */
     bool exempt = tracked ? !has_history : has_history || tensor->detached;
-    bool stale = storage && !exempt && tensor->rewrites != atomic_load(&storage->rewrites);
+    bool stale = storage && !exempt && tensor->rewrites != shot->rewrites;
     shot->detached = tensor->detached;
     shot->guarded = tensor->guarded || (tracked && !has_history);
     pobj_lock_drop(&tensor->head.lock);
 
     if ((wants & WITH_ORIGIN) && tracked && !has_history)
         pobj_retain(shot->from.target = &tensor->head);
-    if (storage)
-        shot->version = settled_version(storage);
-    else if (wants & WITH_DATA)
+    if (!storage && (wants & WITH_DATA))
         return refuse(value, shot, "the data of tensor %S was released by release_data()");
     if (stale && (wants & (WITH_ORIGIN | EVEN_IF_STALE)) == WITH_ORIGIN)
         return refuse(value, shot,
@@ -105,8 +107,9 @@ pobj_tensor *new_tensor(pobj_storage *storage, const pobj_geometry *geometry)
 
 void mark_view(pobj_tensor *tensor, const snapshot *source, bool grad)
 {
-    tensor->detached = source->detached || !grad;
-    tensor->guarded = source->guarded || tensor->detached;
+    tensor->rewrites = source->rewrites;
+    tensor->detached = source->detached; /* not for !grad: a layer's view of a constant can go stale */
+    tensor->guarded = source->guarded || source->detached || !grad;
 }
 
 pobj_tensor *new_result(PyArrayObject *array, const snapshot *operands, size_t count, bool grad)

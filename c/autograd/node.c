@@ -158,7 +158,7 @@ static PyObject *tensor_with_origin(pobj_storage *storage, const pobj_geometry *
     return finish_tensor(tensor);
 }
 
-PyObject *restore_saved(graph_node *node, const saved_tensor *record)
+PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refilling)
 {
     pobj_storage *storage = (pobj_storage *)pobj_target(record->storage);
     if (storage && check_version(node, storage, record->version) < 0)
@@ -170,10 +170,10 @@ PyObject *restore_saved(graph_node *node, const saved_tensor *record)
             return PyErr_Format(PyExc_ReferenceError, "the saved tensor has been collected");
         return tensor_with_origin(storage, geometry_at(from), from);
     }
-    if (storage && !node->op)
+    if (storage && refilling)
         refill((pobj_tensor *)object, storage);
     PyObject *tensor = wrap_owned(object);
-    if (!tensor || (storage && !node->op))
+    if (!tensor || (storage && refilling))
         return tensor;
 
     snapshot shot;

@@ -185,10 +185,12 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
         pobj_storage *storage = (pobj_storage *)pobj_target(result->storage);
         history = carries_history(op, geometry->dtype, operands, count);
         graph_node *node = history > 0 ? record(op, args, operands, count, storage, geometry) : NULL;
+        uint32_t rewrites = result->rewrites; /* a view's history is as old as its operand's */
         if (node)
             put_origin(result, (origin){&node->head, 0});
         else if (history)
             history = -1;
+        result->rewrites = rewrites;
     }
     while (taken--)
         drop_snapshot(&operands[taken]);

@@ -106,6 +106,15 @@ static PyObject *tensor_origin(PyObject *self, PyObject *Py_UNUSED(ignored))
     return result;
 }
 
+static PyObject *tensor_check_history(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    snapshot shot;
+    if (take_snapshot(self, WITH_ORIGIN, &shot) < 0)
+        return NULL;
+    drop_snapshot(&shot);
+    Py_RETURN_NONE;
+}
+
 static PyObject *tensor_alias(PyObject *self, PyObject *args)
 {
     PyObject *history = Py_None, *layout = NULL;
@@ -140,6 +149,7 @@ static PyMethodDef tensor_methods[] = {
     {"_peek_storage", tensor_peek_storage, METH_NOARGS, NULL},
     {"_refill", tensor_refill, METH_O, NULL},
     {"_origin", tensor_origin, METH_NOARGS, NULL},
+    {"_check_history", tensor_check_history, METH_NOARGS, NULL},
     {"_alias", tensor_alias, METH_VARARGS, NULL},
     {"storage", tensor_storage, METH_NOARGS,
      "storage($self, /)\n--\n\nThe Storage that this tensor shares with its aliases."},
@@ -264,7 +274,8 @@ static PyObject *adopt_view(PyObject *Py_UNUSED(module), PyObject *const *args, 
 {
     if (!check_count("adopt_view", count, 2))
         return NULL;
-    snapshot source = {.storage = (pobj_storage *)native_typed(args[1], &pobj_storage_type, "a view")};
+    snapshot source = {.storage = (pobj_storage *)native_typed(args[1], &pobj_storage_type, "a view"),
+                       .detached = true};
     PyArrayObject *array = source.storage ? as_array(Py_NewRef(args[0])) : NULL;
     PyObject *tensor = array ? finish_tensor(new_result(array, &source, 1, false)) : NULL;
     Py_XDECREF(array);

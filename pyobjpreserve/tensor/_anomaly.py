@@ -15,7 +15,7 @@ import numpy as np
 from . import _modes
 from ._convert import is_tensor
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 _FINITE, _INFINITE, _NAN = range(3)
 
 
@@ -41,7 +41,7 @@ class detect_anomaly(ContextDecorator):
 
 def forward_stack() -> traceback.StackSummary:
     frames = traceback.walk_stack(sys._getframe(1))
-    outside = (item for item in frames if not item[0].f_code.co_filename.startswith(_PACKAGE))
+    outside = (item for item in frames if not item[0].f_code.co_filename.startswith(PACKAGE))
     stack = traceback.StackSummary.extract(outside, limit=32, lookup_lines=False)
     stack.reverse()
     return stack

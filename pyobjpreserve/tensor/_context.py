@@ -65,7 +65,7 @@ class PyLayerContext(Node):
     def saved_tensor(self) -> Any:
         """What ``save_for_backward`` was given. Tensors that were released are refilled."""
         packed = self._packed_saved
-        tensors = self._restore_saved()  # second, since it is what notices a spent node
+        tensors = self._restore_saved(True)  # second, since it is what notices a spent node
         if packed is not None:
             scratch = {} if this_pass.scratch is None else this_pass.scratch
             tensors = scratch.get(self) or scratch.setdefault(self, unpack_saved(self, packed))
@@ -177,4 +177,5 @@ class PyLayerContext(Node):
 
     def _forget_saved(self) -> None:
         if self._packed_saved is not None or self._held_storages is not None:
-            self._packed_saved = self._held_storages = None
+            self._packed_saved = None
+            vars(self).pop("_held_storages", None)

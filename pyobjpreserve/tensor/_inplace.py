@@ -107,11 +107,16 @@ def _target(x: Tensor) -> Tensor:
 def _assign(x: Tensor, index: tuple[Any, ...], value: Any, name: str) -> Tensor:
     if not is_tensor(value):
         value = _native.adopt(as_array(value, x.dtype))
-    if _is_recorded(x, value, name) or x._layout is not None:
-        return _update(x, name, lambda old, new: rules.ASSIGN(old, new, index), value)
-    # With no history to make, touch only the selected elements. Fail before counting a version.
-    values = np.empty(x._array()[index].shape, x.dtype)
-    values[...] = values_of(value)
-    while not _native.write_in_place(x, _native.version_for_write(x), index, values, None):
+    while True:
+        version = _native.version_for_write(x)
+        if _is_recorded(x, value, name) or x._layout is not None:
+            return _update(x, name, lambda old, new: rules.ASSIGN(old, new, index), value)
+        if _native.is_grad_enabled():  # either may be stopped, and yet share tracked values
+            x._check_history()
+            value._check_history()
+        # With no history to make, touch only the selected elements. Fail before counting a version.
+        values = np.empty(x._array()[index].shape, x.dtype)
+        values[...] = values_of(value)
+        if _native.write_in_place(x, version, index, values, None):
+            return x
         time.sleep(0)
-    return x

@@ -51,31 +51,48 @@ def flatten(
 ) -> tuple[Nest, list[Tensor]]:
     """Take apart the lists and tuples that ``descend`` accepts; ``other`` sees what is left."""
     leaves: list[Tensor] = []
-    return _flatten(value, _Walk(what, descend, other, leaves, [MAX_ITEMS]), 0), leaves
+    extents: _Extents = {}
+    if isinstance(value, list | tuple):
+        _measure(value, what, descend, extents, 0)
+    return _flatten(value, extents, other, leaves), leaves
 
 
-class _Walk(NamedTuple):
-    what: str
-    descend: Callable[[Any], bool]
-    other: Callable[[Any], None]
-    leaves: list[Tensor]
-    budget: list[int]
+# By the id of a list or tuple: its items at all levels and its depth, or None if it stays whole.
+type _Extents = dict[int, tuple[int, int] | None]
 
 
-def _flatten(value: Any, walk: _Walk, depth: int) -> Nest:
-    if is_tensor(value):
-        walk.leaves.append(value)
-        return len(walk.leaves) - 1
-    if not isinstance(value, list | tuple) or not walk.descend(value):
-        walk.other(value)
-        return Other(value)
-    walk.budget[0] -= len(value)
-    if depth > MAX_DEPTH or walk.budget[0] < 0:
+def _measure(
+    value: Sequence[Any], what: str, descend: Callable[[Any], bool], known: _Extents, level: int
+) -> tuple[int, int] | None:
+    """Visits a shared list once, so that a nest too large to take apart is refused quickly."""
+    if id(value) in known:
+        return known[id(value)]
+    if not descend(value):
+        return known.setdefault(id(value), None)
+    items, depth = len(value), 0
+    for item in value if level <= MAX_DEPTH and items <= MAX_ITEMS else ():
+        if isinstance(item, list | tuple) and (
+            inner := _measure(item, what, descend, known, level + 1)
+        ):
+            items, depth = items + inner[0], max(depth, inner[1] + 1)
+    if level + depth > MAX_DEPTH or items > MAX_ITEMS:
         raise ValueError(
-            f"{walk.what} may be nested {MAX_DEPTH} deep and hold {MAX_ITEMS:,} items, and must "
-            "not contain itself"
+            f"{what} may be nested {MAX_DEPTH} deep and hold {MAX_ITEMS:,} items, and must not "
+            "contain itself"
         )
-    return Branch(type(value), [_flatten(item, walk, depth + 1) for item in value])
+    return known.setdefault(id(value), (items, depth))
+
+
+def _flatten(
+    value: Any, extents: _Extents, other: Callable[[Any], None], leaves: list[Tensor]
+) -> Nest:
+    if is_tensor(value):
+        leaves.append(value)
+        return len(leaves) - 1
+    if extents.get(id(value)) is None:
+        other(value)
+        return Other(value)
+    return Branch(type(value), [_flatten(item, extents, other, leaves) for item in value])
 
 
 def rebuild(nest: Nest, leaves: Sequence[Any]) -> Any:

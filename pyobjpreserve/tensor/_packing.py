@@ -33,7 +33,7 @@ this_pass = _Pass()
 class Packed:
     """What ``pack`` made of a tensor, and what it takes to give the result its history back."""
 
-    __slots__ = ("origin", "output", "shape", "storage", "unpack_hook", "value", "version")
+    __slots__ = ("kept", "origin", "output", "shape", "storage", "unpack_hook", "value", "version")
 
     def __init__(self, tensor: Tensor, hooks: _modes.Hooks, node: Node | None = None) -> None:
         origin = tensor._origin()
@@ -44,15 +44,20 @@ class Packed:
         storage = tensor._peek_storage()
         self.storage = None if storage is None else weakref.ref(storage)
         self.version = tensor.inplace_version
-        del storage
         pack, self.unpack_hook = hooks
         self.value = _native.call_with_grad(False, pack, tensor)
+        # A hook that keeps the tensor itself means to keep its data, released later or not.
+        self.kept = storage if self.value is tensor else None
 
     def unpack(self, name: str, node: Node | None = None) -> Tensor:
         try:
             tensor = _native.call_with_grad(False, self.unpack_hook, self.value)
             if not is_tensor(tensor) and not isinstance(tensor, np.ndarray | np.generic):
                 raise TypeError(f"an unpack hook must return a Tensor, not {type(tensor).__name__}")
+            if self.kept is not None and tensor is self.value:
+                if node is None or node._node_op is not None:
+                    tensor = tensor._alias()  # only a layer's tensors are refilled
+                tensor._refill(self.kept)
             self._check_version(tensor)
         except ChangedInPlace as change:
             raise RuntimeError(
@@ -87,7 +92,7 @@ def _same_place(a: _native.Origin | None, b: _native.Origin | None) -> bool:
 
 def pack_saved(node: Node, hooks: _modes.Hooks, result: Tensor | None = None) -> None:
     """Replace what a new node has saved. ``result`` is an op's."""
-    tensors = node._restore_saved()
+    tensors = node._restore_saved(False)
     if not tensors:
         return
     if result is not None:

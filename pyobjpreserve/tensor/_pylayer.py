@@ -105,7 +105,8 @@ def _finish(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
 
     def passed_through(value: Any) -> None:
         if recording and value is not returned and _nests.holds_tensor(value):
-            warnings.warn(f"tensors that {name} returns in a dict get no history", stacklevel=2)
+            text = f"tensors that {name} returns in a dict get no history"
+            warnings.warn(text, skip_file_prefixes=(_anomaly.PACKAGE,))
 
     nest, tensors = _nests.flatten(
         returned, f"{name}'s result", _nests.holds_tensor, passed_through
@@ -133,10 +134,13 @@ def _finish(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
             tracked, version = given[key]
             as_itself = key not in stopped and key not in not_inplace and tracked == recording
             if as_itself and recording:
-                _check_not_leaf(name, tensor)
+                _check_writable(name, tensor, version)
                 in_place.append((tensor, version))
-        used.add(key)
         outputs.append(tensor if as_itself else tensor._alias(None, True))
+        if not (as_itself or key in used or key in given or tensor.requires_grad):
+            # Made on another thread, say. If saved, it needs the history for higher orders.
+            ctx._replace_saved(tensor, outputs[-1])
+        used.add(key)
 
     if recording:
         for tensor, version in in_place:
@@ -153,11 +157,16 @@ def _finish(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
     return _nests.rebuild(nest, outputs)
 
 
-def _check_not_leaf(name: str, tensor: Tensor) -> None:
+def _check_writable(name: str, tensor: Tensor, version: int) -> None:
     if tensor.is_leaf:
         raise ValueError(
             f"{name}.forward returned its input {tensor.name}, which counts as changing it in "
             "place, but that is a leaf that needs a gradient: call ctx.mark_not_inplace() on it"
+        )
+    if tensor._guarded and tensor.has_data and tensor.inplace_version != version:
+        raise ValueError(
+            f"{name}.forward changed its input {tensor.name} in place, which cannot be recorded on "
+            "a view of a leaf that needs a gradient or one made without history: pass a clone()"
         )
 
 

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import _modes, _native, _nests, _random
+from . import _hooks, _modes, _native, _nests, _random
 from ._packing import ChangedInPlace, Packed, this_pass
 from ._tensor import Storage, Tensor
 
@@ -73,8 +73,9 @@ class _Segment:
         """Let the enclosing hooks keep those arguments that an alias can stand in for."""
         done: dict[int, tuple[Tensor, Packed]] = {}
         for key, value in given.copy().items():
-            if type(value) is Tensor and not value.is_leaf and value.has_data and not vars(value):
+            if _is_plain_activation(value):
                 if id(value) not in done:
+                    value._check_history()  # an alias would pass for up to date
                     origin = value._origin()
                     done[id(value)] = (
                         value._alias(origin, True),
@@ -155,6 +156,12 @@ class _Segment:
             f"the second run of {self.name} {how}: the function must do the same each time, so "
             "pass whatever is rebound or switched after the call as an argument"
         )
+
+
+def _is_plain_activation(value: Any) -> bool:
+    if type(value) is not Tensor or value.is_leaf or not value.has_data:
+        return False
+    return _hooks.PRIVATE.issuperset(vars(value).copy())
 
 
 def _frozen(value: Any) -> Any:

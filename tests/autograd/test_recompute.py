@@ -1,0 +1,202 @@
+"""recompute, beyond row 31."""
+
+import contextlib
+import weakref
+
+import pytest
+from layer_kit import Cube, Tanh, close, const, leaf, on_thread, unchanged
+
+import pyobjpreserve.tensor as pt
+
+
+def plain(fn, /, *args, **kwargs):
+    return fn(*args, **kwargs)
+
+
+def nested(call, x, w):
+    def inner(h):
+        return Tanh.apply(h * w)
+
+    def middle(h):
+        scale = pt.cos(h)
+        return call(lambda h: call(inner, h) * scale, pt.sin(h))
+
+    return call(middle, call(middle, x * 2))
+
+
+def keywords(call, x, w):
+    def fn(a, *, fn, power, rest):
+        return a**power * fn * rest["w"][0]
+
+    return call(fn, x * 1, power=3, fn=pt.exp(w), rest={"w": [w]})
+
+
+def several_outputs(call, x, w):
+    def fn(h):
+        return pt.sin(h), {"cube": Cube.apply(h * w)}, "text", h, pt.exp(h)
+
+    a, more, text, same, _ = call(fn, x * 2)
+    assert text == "text"
+    return a * more["cube"] + same
+
+
+def dropout(call, x, w):
+    def fn(h):
+        return pt.dropout(call(lambda h: pt.dropout(h * w, 0.25) * h, h), 0.25) * pt.rand([4])
+
+    return call(fn, x + 1) + call(fn, x) * pt.dropout(w)
+
+
+def writes_inside(call, x, w):
+    def fn(h):
+        y = h * 2
+        y.multiply_(w)
+        y[0] = 1
+        return pt.sin(y)
+
+    return call(fn, x * 1)
+
+
+def one_argument_twice(call, x, w):
+    h = x * w
+    return call(lambda a, b: pt.sin(a) * b * h * (1 + (a is b)), h, h)
+
+
+def gradient_inside(call, x, w):
+    def fn(h):
+        return pt.grad(pt.sin(h * w), h, create_graph=True)[0] * h
+
+    return call(fn, x * 2)
+
+
+def retained_afterwards(call, x, w):
+    h = x * w
+    y = call(lambda h: call(pt.sin, h) * h, h)
+    h.retain_grads()
+    return y
+
+
+@pytest.mark.parametrize("around", ["nothing", "hooks", "offload", "anomaly"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(nested, keywords, several_outputs, dropout, writes_inside, one_argument_twice),
+        *(gradient_inside, retained_afterwards),
+    ],
+)
+def test_same_values_as_the_plain_call(model, around, tmp_path):
+    blocks = {
+        "nothing": contextlib.nullcontext,
+        "hooks": lambda: pt.saved_tensors_hooks(pt.Tensor.numpy, unchanged),
+        "offload": lambda: pt.offload_saved(tmp_path, 0),
+        "anomaly": pt.detect_anomaly,
+    }
+
+    def run(call, block):
+        pt.seed(7)
+        x, w = leaf(0.1, 0.5, -0.8, 1.1), leaf(0.9, -0.3, 0.4, 0.6)
+        with block():
+            y = model(call, x, w)
+        (slope,) = pt.grad(y, x, create_graph=True)
+        on_thread((y + slope).backward)
+        return [t.numpy() for t in (y, slope, x.grad, w.grad)]
+
+    expected = run(plain, contextlib.nullcontext)
+    for found, wanted in zip(run(pt.recompute, blocks[around]), expected, strict=True):
+        assert found == pytest.approx(wanted, rel=1e-12)
+
+
+def test_keeps_no_intermediate_and_runs_once_more_for_each_pass():
+    inside = []
+
+    def fn(x):
+        h = pt.exp(x)
+        inside.append(weakref.ref(h.storage()))
+        return pt.sin(h), pt.cos(h) * h
+
+    x = leaf(0)
+    outputs = pt.recompute(fn, x)
+    for runs in (1, 2, 3):
+        assert [reference() for reference in inside] == [None] * runs
+        pt.backward(outputs, retain_graph=runs < 3)
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        pt.backward(outputs)
+    with pt.no_grad():
+        assert pt.recompute(fn, x)[0].stop_gradient
+
+
+def test_outputs_go_to_separate_passes_and_hooks_fire_once():
+    x, seen = leaf(2), []
+    x.register_hook(lambda g: seen.append(g.item()))
+    square, cube = pt.recompute(lambda x: (x * x, Cube.apply(x)), x)
+    square.backward()
+    cube.backward()
+    assert seen == [4, 12]
+
+
+def test_a_list_argument_may_change_afterwards():
+    x = leaf(2)
+    parts = [x, x * 3]
+    y = pt.recompute(lambda parts: parts.pop() * parts.pop(), parts)
+    y.backward()
+    close(x.grad, [12])
+
+
+class Model:
+    def __init__(self):
+        self.w, self.deep = const(3), True
+
+    def __call__(self, x):
+        return pt.sin(x * self.w) if self.deep else x * self.w
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model, h: model.w.add_(1), "version 0.*version 1"),
+        (lambda model, h: h.detach().add_(1), "version 0.*version 1"),
+        (lambda model, h: setattr(model, "w", const(4)), "did not read tensor_.* again"),
+        (lambda model, h: setattr(model, "deep", False), "saved 1 tensors, and the first 2"),
+        (lambda model, h: setattr(model.w, "stop_gradient", False), "stop_gradient changed"),
+    ],
+)
+@pytest.mark.parametrize("hooks", [False, True])
+def test_a_second_run_that_would_differ_is_an_error(change, message, hooks):
+    model, x = Model(), leaf(1)
+    h = x * 1
+    with pt.saved_tensors_hooks(unchanged, unchanged) if hooks else contextlib.nullcontext():
+        y = pt.recompute(model, h)
+    change(model, h)
+    with pytest.raises(RuntimeError, match=message):
+        y.backward()
+    assert x.grad is None
+
+
+def test_saved_and_then_changed_inside():
+    y = pt.recompute(lambda x: pt.exp(x).add_(1), leaf(1))
+    with pytest.raises(RuntimeError, match="exp.*version 0.*version 1"):
+        y.backward()
+
+
+def test_an_exception_in_either_run():
+    failing = [True]
+
+    def fn(x):
+        y = x * x
+        if failing:
+            raise KeyError("mine")
+        return y
+
+    x = leaf(3)
+    with pytest.raises(KeyError, match="mine"):
+        pt.recompute(fn, x)
+    failing.clear()
+    y = pt.recompute(fn, x)
+    failing.append(True)
+    with pytest.raises(KeyError, match="mine"):
+        y.backward()
+    failing.clear()
+    (y + x * x).backward()
+    close(x.grad, [12])
+    with pytest.raises(TypeError, match="needs a function"):
+        pt.recompute(x)

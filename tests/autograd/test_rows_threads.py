@@ -1,0 +1,151 @@
+"""Rows 35 to 37. The races are short passes of the stress scenarios."""
+
+import asyncio
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from layer_kit import Cube, close, layer, leaf, on_thread, unchanged
+
+import pyobjpreserve.tensor as pt
+from pyobjpreserve.testing import race
+from stress.scenario import Run
+from stress.scenarios import autograd
+
+SHORT = Run(threads=3, iterations=200, seed=0)
+once = pytest.mark.iterations(1)
+
+
+@once
+def test_row_35_shared_leaves():
+    autograd.autograd_shared_leaves(SHORT)
+
+
+@once
+def test_row_35_one_retained_graph():
+    autograd.autograd_retained_graph(SHORT)
+
+
+@once
+def test_row_35_one_graph_not_retained():
+    autograd.autograd_spent_graph(SHORT)
+
+
+@once
+def test_row_36_setting_grads_and_hooks():
+    autograd.autograd_grad_setters(SHORT)
+
+
+@once
+def test_row_36_writes_in_place():
+    autograd.autograd_writers(SHORT)
+
+
+@once
+def test_row_36_a_write_against_a_reader():
+    autograd.autograd_write_and_read(SHORT)
+
+
+@once
+def test_row_36_releases():
+    autograd.autograd_releases(SHORT)
+
+
+@once
+@pytest.mark.thread_unsafe(reason="drives the collector")
+def test_graphs_pass_between_threads():
+    autograd.autograd_handover(SHORT)
+
+
+def test_row_37_a_new_thread_starts_afresh():
+    packed, x = [], leaf(2)
+
+    def work():
+        y = Cube.apply(x) * x
+        return pt.is_grad_enabled(), pt.grad(y, x)[0].item()
+
+    with pt.saved_tensors_hooks(packed.append, unchanged), pt.no_grad():
+        inherited = contextvars.copy_context()
+        assert on_thread(work) == on_thread(lambda: inherited.run(work)) == (True, 32)
+        assert (x * x).stop_gradient
+    assert not packed
+
+    inside = layer(lambda ctx, x: (x * 1, pt.is_grad_enabled(), on_thread(work)))
+    assert inside.apply(x)[1:] == (False, (True, 32))
+
+
+def test_row_37_threads_share_a_context_manager():
+    off, x = pt.no_grad(), leaf(1)
+
+    def toggle(enabled):
+        with pt.set_grad_enabled(enabled):
+            for _ in range(50):
+                with off:
+                    assert (x * x).stop_gradient
+                assert (x * x).requires_grad is enabled
+
+    race(lambda: toggle(True), lambda: toggle(False))
+
+
+def test_row_37_each_task_has_its_own_mode():
+    x = leaf(1)
+
+    async def watch():
+        seen = set()
+        for _ in range(3):
+            await asyncio.sleep(0)
+            seen.add((x * x).requires_grad)
+        return seen
+
+    async def in_block():
+        with pt.no_grad():
+            return await watch(), await asyncio.to_thread(pt.is_grad_enabled)
+
+    async def main():
+        return await asyncio.gather(in_block(), watch(), pt.no_grad(watch)(), watch())
+
+    assert asyncio.run(main()) == [({False}, True), {True}, {False}, {True}]
+
+
+def test_grad_mode_decorators():
+    @pt.no_grad()
+    def steps():
+        sent = yield pt.is_grad_enabled()
+        yield sent, pt.is_grad_enabled()
+
+    generator = steps()
+    assert next(generator) is False and pt.is_grad_enabled()
+    assert generator.send(1) == (1, False)
+    assert pt.no_grad(pt.is_grad_enabled)() is False
+    assert pt.no_grad(pt.enable_grad()(pt.is_grad_enabled))() is True
+    assert pt.set_grad_enabled(False)(pt.is_grad_enabled)() is False and pt.is_grad_enabled()
+    with pytest.raises(ZeroDivisionError), pt.no_grad():
+        _ = 1 / 0
+    assert pt.is_grad_enabled()
+
+
+def test_set_grad_enabled_as_a_call_lasts():
+    def work():
+        pt.set_grad_enabled(False)
+        with pt.enable_grad():
+            y = Cube.apply(x)
+        y.backward()
+        return pt.is_grad_enabled()
+
+    x = leaf(2)
+    assert on_thread(work) is False and pt.is_grad_enabled()
+    close(x.grad, [12])
+
+
+def test_names_are_unique_across_threads():
+    x = leaf(1)
+
+    def names():
+        return [make().name for _ in range(100) for make in (lambda: x * 1, lambda: leaf(1))]
+
+    found = [*names(), *(name for part in race(names, names, names) for name in part)]
+    for _ in range(3):  # these may be given the identity of a thread that has ended
+        with ThreadPoolExecutor(1) as pool:
+            found += pool.submit(names).result()
+    assert len(set(found)) == len(found) == 1400
+    assert on_thread(lambda: x.name) == x.name
