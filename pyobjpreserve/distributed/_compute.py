@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..tensor import Tensor
 from ..tensor import _rules as rules
 from ..tensor._convert import is_tensor
-from ..tensor._native import Op, adopt, adopt_view
+from ..tensor._native import Op, adopt_view
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE, Placement, Shard
 from ._plans import Labels, Plan, plan_for
@@ -66,12 +66,15 @@ def compute(home: Spread, op: Op, args: tuple[Any, ...]) -> Tensor:
             local[plan.shape_argument] = result.local_shape
         array = np.asarray(_forward(op, local, spreads, choice))
     if viewed is not None and np.may_share_memory(array, viewed._array()):
-        return with_spread(adopt_view(array, viewed.storage()), result)
-    return with_spread(adopt(array), result)
+        return adopt_view(array, viewed.storage())._alias(None, False, cast(Any, result))
+    return adopt_shard(array, result)
 
 
-def with_spread(shard: Tensor, spread: Any) -> Tensor:
-    return shard._alias(None, False, spread)
+def adopt_shard(array: Array, spread: Any) -> Tensor:
+    """A tensor that takes over the array: distributed, unless ``spread`` is None."""
+    tensor = Tensor.__new__(Tensor)
+    tensor._initialize(array, spread)
+    return tensor
 
 
 def _keeps_sums(op: Op, args: tuple[Any, ...]) -> bool:
@@ -156,7 +159,7 @@ def _from_outside(
     result = (
         home.replicated(model.shape) if plan is None else _result_spread(home, op, plan, choice)
     )
-    return with_spread(adopt(np.zeros(result.local_shape, model.dtype)), result)
+    return adopt_shard(np.zeros(result.local_shape, model.dtype), result)
 
 
 def _shrunk(shape: tuple[int, ...], labels: Labels) -> tuple[int, ...]:

@@ -8,6 +8,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..tensor import _random
 from ._link import AnotherRankFailed, Link, Outcome
 from ._mpi import run_on_mpi
@@ -44,7 +46,7 @@ def launch[T](fn: Callable[[], T], ranks: int, *, timeout: float = 300.0) -> lis
     try:
         if any(outcome.error is not None for outcome in outcomes.values()):
             raise _first_cause(outcomes, ranks)
-        _random.move_to(outcomes[0].value[1])
+        _random.move_to(_next_position([outcomes[rank].value[1] for rank in range(ranks)]))
         return [outcomes[rank].value[0] for rank in range(ranks)]
     finally:
         outcomes.clear()  # or the error's traceback would hold the error
@@ -65,6 +67,15 @@ def _run_rank(fn: Callable[[], Any], draws: Any, link: Link) -> Outcome:
         return Outcome(None, error, link.interrupted)
     finally:
         running.link = None
+
+
+def _next_position(ends: list[Any]) -> Any:
+    """Where the caller's stream goes on, so that a later launch repeats no rank's draws."""
+    if all(end == ends[0] for end in ends):
+        return ends[0]
+    bits = np.random.PCG64(0)
+    bits.state = ends[0]
+    return bits.jumped().state
 
 
 def _first_cause(outcomes: dict[int, Outcome], size: int) -> BaseException:

@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..tensor import PyLayer, Tensor
+from ..tensor import PyLayer, Tensor, is_grad_enabled
 from ..tensor._native import Op, adopt
-from ._compute import check_same_mesh, compute, with_spread
+from ._compute import adopt_shard, check_same_mesh, compute
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE
 from ._rank import check_owner, running
@@ -42,7 +42,7 @@ class MeshLayout(Spread):
                 f"rank {self.rank} is not in {self.mesh}, so it cannot have the values of a tensor "
                 "there: reshard() it to a mesh with this rank, or leave this to the mesh's ranks"
             )
-        return cast(Tensor, Reshard.apply(tensor, None))
+        return _resharded(tensor, None)
 
     def local(self, tensor: Tensor) -> Tensor:
         if self.position is None and not self.shape:
@@ -64,11 +64,17 @@ class MeshLayout(Spread):
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """A new tensor with this layout and a storage of its own; differentiable."""
-        return cast(Tensor, Reshard.apply(tensor, self))
+        return _resharded(tensor, self)
 
 
 def layout_of(tensor: Tensor) -> MeshLayout | None:
     return cast(MeshLayout | None, tensor._layout)
+
+
+def _resharded(tensor: Tensor, layout: MeshLayout | None) -> Tensor:
+    if tensor.requires_grad and is_grad_enabled():
+        return cast(Tensor, Reshard.apply(tensor, layout))
+    return Reshard.forward(None, tensor.detach(), layout)  # detach() is a read that recompute sees
 
 
 class Reshard(PyLayer):
@@ -85,8 +91,8 @@ class Reshard(PyLayer):
         own = tensor._array()
         array = move(own, source, target)
         # A slice would keep the whole alive.
-        shard = adopt(array.copy() if array is own or array.base is not None else array)
-        return shard if layout is None else with_spread(shard, layout)
+        shared = array is own or array.base is not None
+        return adopt_shard(array.copy() if shared else array, layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -96,7 +102,7 @@ class Reshard(PyLayer):
 class ReplicateReleased(Reshard):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, layout: Any) -> Tensor:
-        result = with_spread(adopt(np.empty(layout.local_shape, tensor.dtype)), layout)
+        result = adopt_shard(np.empty(layout.local_shape, tensor.dtype), layout)
         result.release_data()
         return result
 

@@ -34,6 +34,8 @@ def _broadcast_labels(shape: Shape, to: Shape) -> Labels:
 
 
 def _common_shape(*shapes: Shape) -> Shape | None:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

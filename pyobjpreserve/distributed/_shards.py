@@ -73,6 +73,8 @@ def move(array: Array, source: Spread, target: Spread) -> Array:
         array, source = whole, target.replicated()
     if target.position is None:
         return np.zeros(target.local_shape, array.dtype)
+    if source.placements == target.placements:
+        return array
     pairs = enumerate(zip(source.placements, target.placements, strict=True))
     changes = [(mesh_axis, old, new) for mesh_axis, (old, new) in pairs if old != new]
     for mesh_axis, old, _ in changes:  # sums first, while the arrays are small

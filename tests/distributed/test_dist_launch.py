@@ -32,8 +32,9 @@ def test_results_come_in_rank_order(size):
 
 @each_size
 def test_large_results_and_shards(size):
-    results = dist.launch(lambda: np.array(gather(length=100_001)), size)
-    assert np.array_equal(results, [np.arange(100_001)] * size)
+    data, mesh = np.arange(50_001), ProcessMesh(range(size))
+    results = dist.launch(lambda: dist.shard_tensor(data, mesh, [Shard(0)]).numpy(), size)
+    assert np.array_equal(results, [data] * size)
 
 
 @each_size

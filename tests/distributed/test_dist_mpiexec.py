@@ -18,6 +18,12 @@ pytestmark = [pytest.mark.thread_unsafe, pytest.mark.iterations(1)]
 needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec: pip install mpi4py mpich")
 
 
+@pytest.fixture
+def only_in_the_plain_run(request):
+    if int(request.config.getoption("iterations", 1)) > 1:
+        pytest.skip("the job would be the same as in the run with no --iterations")
+
+
 def python(ranks, *arguments, **variables):
     launcher = [] if ranks is None else [MPIEXEC, "-n", str(ranks)]
     quick_start = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -40,14 +46,14 @@ def python(ranks, *arguments, **variables):
 
 @needs_mpi
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_the_same_tests_pass_under_mpiexec(ranks):
+def test_the_same_tests_pass_under_mpiexec(ranks, only_in_the_plain_run):
     options = ["-qx", "--tb=short", "-pno:cacheprovider", "-omarkers=iterations"]
     job = python(ranks, "-m", "pytest", *options, *SHARED)
     assert job.returncode == 0 and job.stdout.count(" passed") == ranks, job.stdout + job.stderr
 
 
 @needs_mpi
-def test_the_example_has_the_same_loss_both_ways():
+def test_the_example_has_the_same_loss_both_ways(only_in_the_plain_run):
     example = HERE.parents[1] / "examples" / "pipeline_digits.py"
     jobs = [python(ranks, example, "--epochs", "2") for ranks in (None, 2)]
     assert [job.returncode for job in jobs] == [0, 0], jobs

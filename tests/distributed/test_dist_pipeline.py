@@ -76,6 +76,7 @@ LAYERS = {
 
 
 @each_size
+@pytest.mark.iterations(1)
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_loss_and_gradients(size, name, offload, tmp_path):

@@ -1,7 +1,6 @@
 """Placing and moving tensors. Runs on threads and under mpiexec."""
 
 import copy
-import itertools
 
 import numpy as np
 import pytest
@@ -10,6 +9,8 @@ from ranks import all_placements, assert_same, each_mesh, each_size, four_ranks,
 import pyobjpreserve.distributed as dist
 import pyobjpreserve.tensor as pt
 from pyobjpreserve.distributed import Partial, ProcessMesh, Replicate, Shard
+
+pytestmark = pytest.mark.iterations(1)  # nothing here changes from one run to the next
 
 DATA = np.arange(15.0).reshape(3, 5)
 
@@ -37,19 +38,19 @@ def test_shards_are_ceiling_sized_and_may_be_empty():
 
 
 @each_mesh
-@pytest.mark.iterations(1)
 def test_reshard_between_any_two_placements(mesh):
     @on_ranks(mesh)
     def _():
-        for before, after in itertools.product(all_placements(mesh, 2), repeat=2):
+        for before in all_placements(mesh, 2):
             x = spread(DATA, mesh, before, stop_gradient=False)
-            y = dist.reshard(x, mesh, after)
-            assert y.placements == after and x.placements == before
-            assert np.array_equal(y.numpy(), DATA), (before, after)
-            y.backward(DATA)
-            expected = dist.shard_tensor(DATA, mesh, x.grad.placements)
-            assert x.grad.placements == [Replicate() if p == Partial() else p for p in before]
-            assert np.array_equal(x.grad.local_value(), expected.local_value()), (before, after)
+            whole = [Replicate() if p == Partial() else p for p in before]
+            expected = dist.shard_tensor(DATA, mesh, whole).local_value().tolist()
+            for after in all_placements(mesh, 2):
+                y = dist.reshard(x, mesh, after)
+                assert y.placements == after and y.tolist() == DATA.tolist(), (before, after)
+                (grad,) = pt.grad(y, x, y.detach())
+                assert grad.placements == whole
+                assert grad.local_value().tolist() == expected, (before, after)
 
 
 @each_mesh
@@ -244,6 +245,18 @@ def test_a_change_after_saving_is_caught_through_a_view(mesh):
 
 
 @each_mesh
+def test_a_view_of_a_tensor_that_gains_a_history_is_refused_as_in_one_process(mesh):
+    @on_ranks(mesh)
+    def _():
+        w = pt.to_tensor(DATA, stop_gradient=False)
+        for x in (pt.to_tensor(DATA), dist.shard_tensor(DATA, mesh, [Shard(0)])):
+            view = x.T
+            x.add_(w)
+            with pytest.raises(RuntimeError, match="history no longer describes"):
+                view * w.T
+
+
+@each_mesh
 def test_ranks_draw_as_one_process_would(mesh):
     def draw(place):
         x = place(pt.randn([4, 8], "float64"))
@@ -258,6 +271,26 @@ def test_ranks_draw_as_one_process_would(mesh):
     for found in on_ranks(mesh)(lambda: draw(lambda x: dist.shard_tensor(x, mesh, [Shard(1)]))):
         assert_same(found, expected)
     assert pt.rand([3]).tolist() == following
+
+
+@each_size
+def test_a_second_launch_repeats_no_draws(size):
+    def draw():
+        return pt.rand([4]).tolist() if dist.get_rank() == 1 else None
+
+    assert dist.launch(draw, size)[1] != dist.launch(draw, size)[1]
+
+
+@each_mesh
+def test_recompute_holds_a_released_tensor_that_is_only_resharded(mesh):
+    @on_ranks(mesh)
+    def _():
+        data = dist.shard_tensor(DATA, mesh, [Shard(0)])
+        w = pt.to_tensor(DATA, stop_gradient=False)
+        y = pt.recompute(lambda: dist.reshard(data, mesh, [Shard(1)]) * w)
+        data.release_data()
+        y.backward()
+        assert_same(w.grad.numpy(), DATA)
 
 
 @each_mesh
