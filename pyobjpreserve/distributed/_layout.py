@@ -74,7 +74,7 @@ def layout_of(tensor: Tensor) -> MeshLayout | None:
 def _resharded(tensor: Tensor, layout: MeshLayout | None) -> Tensor:
     if tensor.requires_grad and is_grad_enabled():
         return cast(Tensor, Reshard.apply(tensor, layout))
-    return Reshard.forward(None, tensor.detach(), layout)  # detach() is a read that recompute sees
+    return Reshard.forward(None, tensor, layout)
 
 
 class Reshard(PyLayer):

@@ -66,17 +66,17 @@ def test_the_example_has_the_same_loss_both_ways(only_in_the_plain_run):
 STUCK = """
 import time
 import pyobjpreserve.distributed as dist
-from pyobjpreserve.distributed import _mpi, _threads
+from pyobjpreserve.distributed import _mpi, _rank, _threads
 
 _mpi.GRACE_SECONDS = _threads.GRACE_SECONDS = 0.1
 
 def run():
+    _rank.running.link.timeout = 0.1  # only now: the processes may be slow to start
     x = dist.shard_tensor([1, 2], dist.ProcessMesh([0, 1]), [dist.Shard(0)])
     time.sleep(1000) if dist.get_rank() else x.numpy()
 
-dist.launch(int, 2)
 try:
-    dist.launch(run, 2, timeout=0.1)
+    dist.launch(run, 2)
 except TimeoutError as error:
     print(error, error.__notes__, flush=True)
     raise
