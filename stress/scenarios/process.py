@@ -29,8 +29,9 @@ STRONG_LIMIT = 0xFFFF0000
 
 @scenario
 def g7_deep_chains(run: Run) -> None:
-    """Threads with 256 KiB of stack free chains that are 50 times the iterations deep."""
-    depth = run.iterations * 50
+    """Threads with 256 KiB of stack free chains that are 5 times the iterations deep."""
+    # Far too deep for recursion, yet small enough that what malloc keeps does not look like a leak.
+    depth = run.iterations * 5
 
     def work(index: int) -> None:
         head: Any = CNode()
@@ -49,7 +50,8 @@ def g7_deep_chains(run: Run) -> None:
 
     usual = threading.stack_size(256 << 10)
     try:
-        run.on_threads(work)
+        for _ in range(5):
+            run.on_threads(work)
     finally:
         threading.stack_size(usual)
 

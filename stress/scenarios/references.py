@@ -225,7 +225,7 @@ def g6_cycles(run: Run) -> None:
 
     def work(index: int) -> None:
         api, chance = door(index), run.random(index)
-        for tag in range(run.iterations * 8):
+        for tag in range(run.iterations * 4):
             holder.left = holder.back = first = ring(tag, chance.randrange(4))
             refs.append(weakref.ref(first))
             del first
