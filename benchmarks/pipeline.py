@@ -12,7 +12,7 @@ import numpy as np
 import pyobjpreserve.distributed as dist
 import pyobjpreserve.tensor as pt
 
-from .measure import FULL, HEADING, QUICK, Effort, Row, interleave
+from .measure import FULL, HEADING, QUICK, Effort, Round, Row, interleave
 
 LAYERS, WIDTH, ROWS, MICRO_BATCHES = 4, 256, 128, 24  # the layers are each stage's
 FEW, MANY = 8, 80
@@ -75,7 +75,7 @@ def run(effort: Effort) -> Iterator[Row]:
         np.testing.assert_allclose(model.take_gradients(), expected[1], rtol=1e-5, atol=1e-9)
         return max(taken for taken, _ in results)
 
-    sides = {
+    sides: dict[str, Round] = {
         "serial": lambda: MICRO_BATCHES / seconds(model.serial, 1),
         "pipelined": lambda: MICRO_BATCHES / seconds(model.pipelined, 2),
     }
@@ -91,7 +91,12 @@ def run(effort: Effort) -> Iterator[Row]:
         model.take_gradients()
         return highest
 
-    peaks = interleave({str(n): partial(peak, n) for n in (FEW, MANY)}, effort.rounds // 12 + 1)
+    def worst_peak(count: int) -> float:
+        """A peak needs both stages at their fullest at once: give each side as many chances."""
+        return max(peak(count) for _ in range(MANY // count))
+
+    sides = {str(count): partial(worst_peak, count) for count in (FEW, MANY)}
+    peaks = interleave(sides, effort.rounds // 12 + 1)
     work = f"Peak memory, pipeline of {MANY} micro-batches"
     yield Row(work, f"{FEW} of them", peaks[str(MANY)], peaks[str(FEW)], "B", at_most=1.1)
 
