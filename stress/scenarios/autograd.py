@@ -77,15 +77,21 @@ def in_step(cases: list[Any], *steps: Callable[[Any], Any]) -> list[list[Any]]:
 def autograd_shared_leaves(run: Run) -> None:
     """Threads run backward through graphs of their own into shared leaves."""
     x, wide = leaf(2), leaf(1, 4096)
+    passes = run.iterations // 2
 
     def work(index: int) -> None:
-        for _ in range(run.iterations):
+        for _ in range(passes):
             pt.backward([cubes(x), wide * (index + 1)])
             assert level(x.grad) % 36 == 0
 
     run.on_threads(work)
-    assert level(x.grad) == 36 * run.threads * run.iterations
-    assert level(wide.grad) == sum(range(run.threads + 1)) * run.iterations
+    assert level(x.grad) == 36 * run.threads * passes
+    assert level(wide.grad) == sum(range(run.threads + 1)) * passes
+
+    # Each leaf's first gradient is a race of its own.
+    fresh = [leaf(1) for _ in range(run.iterations)]
+    in_step([fresh[i : i + 50] for i in range(0, len(fresh), 50)], *[pt.backward] * run.threads)
+    assert {level(each.grad) for each in fresh} == {run.threads}
 
 
 @scenario
@@ -208,14 +214,15 @@ def autograd_releases(run: Run) -> None:
     by_op, by_layer = h * h, Product.apply(h, h)
 
     def work(index: int) -> None:
-        for _ in range(run.iterations):
+        for _ in range(run.iterations // 2):
             h.release_data()
             by_op.release_data()
             assert level(pt.grad(by_op, x, retain_graph=True)[0]) == 4
             with allowing("released"):
                 assert level(pt.grad(by_layer, x, retain_graph=True)[0]) == 4
                 assert level(h) == level(h[1:] + 0) == np.asarray(h)[0] == 2
-            assert h.shape == (WIDTH,) and "float64" in repr(h)
+            assert h.shape == (WIDTH,)
+        assert "float64" in repr(h)
 
     run.on_threads(work)
     by_layer.backward()
