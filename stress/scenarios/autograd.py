@@ -38,9 +38,10 @@ def leaf(value: float, width: int = WIDTH) -> pt.Tensor:
 
 def level(tensor: pt.Tensor | None) -> float:
     """The value of a tensor whose elements must all be the same. No gradient counts as 0."""
-    values = {0.0} if tensor is None else set(tensor.tolist())
-    assert len(values) == 1, f"a half-set tensor: {values}"
-    return values.pop()
+    values = np.zeros(1) if tensor is None else tensor.numpy()
+    low, high = float(values.min()), float(values.max())
+    assert low == high, f"a half-set tensor, with both {low} and {high}"
+    return low
 
 
 def cubes(x: pt.Tensor) -> pt.Tensor:
@@ -88,10 +89,20 @@ def autograd_shared_leaves(run: Run) -> None:
     assert level(x.grad) == 36 * run.threads * passes
     assert level(wide.grad) == sum(range(run.threads + 1)) * passes
 
-    # Each leaf's first gradient is a race of its own.
-    fresh = [leaf(1) for _ in range(run.iterations)]
-    in_step([fresh[i : i + 50] for i in range(0, len(fresh), 50)], *[pt.backward] * run.threads)
-    assert {level(each.grad) for each in fresh} == {run.threads}
+    # The first sum into a leaf replaces .grad, which is a race of its own. Width makes it last.
+    def first_sums(index: int) -> None:
+        for _ in range(run.iterations // 8):
+            for each in leaves:
+                each.backward()
+            if meeting.wait(60) == 0:
+                found.update(level(each.grad) for each in leaves)
+                leaves[0].grad, leaves[1].grad = None, pt.zeros_like(leaves[1])
+            meeting.wait(60)
+
+    leaves, meeting = [leaf(1), leaf(1, 1 << 16)], threading.Barrier(run.threads)
+    found: set[float] = set()
+    run.on_threads(first_sums)
+    assert found <= {run.threads}, found
 
 
 @scenario
@@ -187,23 +198,32 @@ def autograd_writers(run: Run) -> None:
 @scenario
 def autograd_write_and_read(run: Run) -> None:
     """One thread keeps writing to a tensor that others differentiate: old, new or an error."""
-    x = leaf(1, 1)
-    current = [x * 1]
 
-    def write() -> None:
-        for _ in range(run.iterations * 2):
-            h = current[0] = x * 1
-            h.multiply_(3)
+    def contest(x: pt.Tensor, rounds: int) -> None:
+        current = [x * 1]
+        finished: list[int] = []
 
-    def read(index: int) -> None:
-        for _ in range(run.iterations * 2):
-            h = current[0]
-            with allowing("changed in place"):
-                y = pt.square(h[:] if index % 2 else h)
-                slope = level(pt.grad(y, x, retain_graph=True)[0])
-                assert (level(y), slope) in ((1, 2), (9, 18)), (level(y), slope)
+        def write() -> None:
+            while len(finished) < run.threads:
+                h = current[0] = x * 1
+                h.multiply_(3)
 
-    run.on_threads(read, write)
+        def read(index: int) -> None:
+            try:
+                for number in range(rounds):
+                    with allowing("changed in place"):
+                        y = pt.square(current[0][:] if number % 2 else current[0])
+                        slope = level(pt.grad(y, x, retain_graph=True)[0])
+                        assert (level(y), slope) in ((1, 2), (9, 18)), (level(y), slope)
+            except BaseException:
+                finished.extend(range(run.threads))  # the others may now never start
+                raise
+            finished.append(index)
+
+        run.on_threads(read, write)
+
+    contest(leaf(1, 1), run.iterations * 2)
+    contest(leaf(1, 1 << 14), run.iterations)  # wide, so that reads and writes overlap
 
 
 @scenario

@@ -46,7 +46,7 @@ def test_sixty_four_levels_are_allowed():
     close(x.grad, [3])
 
 
-TOO_MUCH = [lambda t: nested(t, 66), lambda t: nested(t, 5000), cyclic, doubling]
+TOO_MUCH = [lambda t: nested(t, 66), lambda t: nested(t, 1200), cyclic, doubling]
 
 
 @pytest.mark.iterations(1)

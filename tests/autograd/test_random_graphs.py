@@ -142,8 +142,8 @@ class Program:
         if step is WRITES[2] and np.broadcast_shapes(a.shape, b.shape) != a.shape:
             return
         done, result = self.attempt(step[0], a, b)
-        if not done:
-            return
+        if not done or (kind != "write" and np.abs(result.numpy()).max() > 8):
+            return  # large values would make finite differences inexact
         self.steps.append((kind, step[1], i, j))
         if kind == "write":
             self.written = True
