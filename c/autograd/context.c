@@ -161,11 +161,29 @@ static void weaken_saved_outputs(graph_node *node)
     }
 }
 
+/* A write in forward to an input that has a history leaves that history behind. */
+static void notice_writes(graph_node *node, PyObject *arguments)
+{
+    uint32_t next = 0;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arguments) && next < node->input_count; i++) {
+        pobj_tensor *tensor = as_tensor(PyTuple_GET_ITEM(arguments, i));
+        const input_edge *edge = tensor ? &node->inputs[next++] : NULL;
+        if (!edge || pobj_type_of(pobj_target(edge->target)) != &node_type)
+            continue;
+        pobj_lock_take(&tensor->head.lock);
+        pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
+        if (storage && atomic_load(&storage->version) != edge->position)
+            atomic_fetch_add(&storage->rewrites, 1);
+        pobj_lock_drop(&tensor->head.lock);
+    }
+}
+
 static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t given)
 {
-    graph_node *node = check_count("_attach", given, 2) ? layer_of(self, args[0]) : NULL;
-    if (!node || !layer_of(self, args[1]))
+    graph_node *node = check_count("_attach", given, 3) ? layer_of(self, args[0]) : NULL;
+    if (!node || !layer_of(self, args[1]) || !layer_of(self, args[2]))
         return NULL;
+    notice_writes(node, args[2]);
     PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0), *stopped = args[1];
     uint32_t count = (uint32_t)PyTuple_GET_SIZE(args[0]);
     uint8_t ndim = 0;
@@ -249,8 +267,9 @@ static PyObject *node_amend(PyObject *self, PyObject *args)
         saved_tensor *record = (more = i < node->saved_count) ? &node->saved[i] : NULL;
         if (record && (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
                        (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
-            if (action == RENEW_VERSION)
-                record->version = shot.version;
+            pobj_storage *storage = (pobj_storage *)pobj_target(record->storage);
+            if (action == RENEW_VERSION) /* the tensor itself may be released */
+                record->version = storage ? settled_version(storage) : shot.version;
             else
                 old.storage = pobj_edge_swap(&record->storage, old.storage);
             if (action == UNSAVE_ALL)

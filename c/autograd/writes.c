@@ -67,8 +67,8 @@ static PyObject *count_write(PyObject *Py_UNUSED(module), PyObject *args)
     snapshot shot;
     if (!PyArg_ParseTuple(args, "OI", &value, &before) || take_snapshot(value, 0, &shot) < 0)
         return NULL;
-    if (shot.storage && !atomic_compare_exchange_strong(&shot.storage->version, &before, before + 1))
-        atomic_fetch_add(&shot.storage->rewrites, 1); /* the layer did write, and that is counted */
+    if (shot.storage) /* fails if the layer did write, which is then counted already */
+        atomic_compare_exchange_strong(&shot.storage->version, &before, before + 1);
     drop_snapshot(&shot);
     Py_RETURN_NONE;
 }

@@ -74,6 +74,15 @@ class _GradMode:
         return cast(F, functools.wraps(function)(_in_mode(self._enabled, function)))
 
 
+type _GradState = tuple[bool, tuple[bool, ...]]
+
+
+def _swap_grad(new: _GradState) -> _GradState:
+    old = is_grad_enabled(), current().outer_grad
+    change(new[0], outer_grad=new[1])
+    return old
+
+
 def _in_mode(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
     if inspect.isasyncgenfunction(function):
         raise TypeError("use the grad mode in a with statement inside an async generator")
@@ -88,11 +97,15 @@ def _in_mode(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         steps = function(*args, **kwargs)
         resume, value = steps.send, None
+        own: _GradState = enabled, ()  # it may yield from inside a with block of its own
         while True:
+            callers = _swap_grad(own)
             try:
-                value = _native.call_with_grad(enabled, resume, value)
+                value = resume(value)
             except StopIteration as stop:
                 return stop.value
+            finally:
+                own = _swap_grad(callers)
             try:
                 resume, value = steps.send, (yield value)
             except BaseException as error:

@@ -54,7 +54,7 @@ class PyLayer:
             raise
         if ctx._made_here(returned) and ctx._output_marks is None:
             if recording:
-                ctx._attach_outputs((returned,), ())
+                ctx._attach_outputs((returned,), (), args)
             return returned
         return _finish(ctx, [arg for arg in args if is_tensor(arg)], returned, recording)
 
@@ -143,12 +143,11 @@ def _finish(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
         used.add(key)
 
     if recording:
+        ctx._attach_outputs(tuple(outputs), is_stopped, tuple(inputs))
         for tensor, version in in_place:
             _native.count_write(tensor, version)
-            if tensor.has_data:
-                ctx._amend_saved(tensor, RENEW_VERSION)
-        ctx._attach_outputs(tuple(outputs), is_stopped)
         for tensor, _ in in_place:
+            ctx._amend_saved(tensor, RENEW_VERSION)
             _hooks.follow_history(tensor)
         if isinstance(nest, _nests.Branch):
             ctx._output_nest = _nests.tensors_only(nest)

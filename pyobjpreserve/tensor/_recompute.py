@@ -12,9 +12,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import _hooks, _modes, _native, _nests, _random
 from ._packing import ChangedInPlace, Packed, this_pass
 from ._tensor import Storage, Tensor
+
+_SAMPLES = 8
 
 
 def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -47,7 +52,7 @@ class _Segment:
         self.draws = _random.position()
         self.arguments: dict[int | str, Any] = {}
         self.reads: dict[int, _Read] = {}
-        self.saved_count = 0
+        self.samples: list[NDArray[Any]] = []  # of each tensor that the first run saved
         self.recording = True
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,8 +101,8 @@ class _Segment:
                 self.reads[id(tensor)] = read
 
     def _number(self, tensor: Tensor) -> int:
-        self.saved_count += 1
-        return self.saved_count - 1
+        self.samples.append(_sample(tensor))
+        return len(self.samples) - 1
 
     def _saved(self, number: int) -> Tensor:
         scratch = {} if this_pass.scratch is None else this_pass.scratch
@@ -121,9 +126,11 @@ class _Segment:
         given = {k: unpacked.get(id(v), _frozen(v)) for k, v in self.arguments.items()}
         unread = set(reads).difference(map(id, _nests.tensors_in(given)))
         saved: dict[int, tuple[Tensor, int]] = {}
+        samples: list[NDArray[Any]] = []
 
         def keep(tensor: Tensor) -> Tensor:
             alias = tensor._alias()
+            samples.append(_sample(alias))
             saved[len(saved)] = alias, tensor.inplace_version
             return alias
 
@@ -135,8 +142,12 @@ class _Segment:
             _modes.call_with(settings, self._call, given)
         if unread:
             raise self._differs(f"did not read {reads[unread.pop()].tensor.name} again")
-        if len(saved) < self.saved_count or (len(saved) > self.saved_count and not self.recording):
-            raise self._differs(f"saved {len(saved)} tensors, and the first {self.saved_count}")
+        count = len(self.samples)
+        if len(saved) < count or (len(saved) > count and not self.recording):
+            raise self._differs(f"saved {len(saved)} tensors, and the first {count}")
+        # The hooks that packed an argument may have rounded it.
+        if not packed and not all(map(_agree, self.samples, samples)):
+            raise self._differs("computed other values")
         return saved
 
     def _restore(self, read: _Read) -> None:
@@ -156,6 +167,21 @@ class _Segment:
             f"the second run of {self.name} {how}: the function must do the same each time, so "
             "pass whatever is rebound or switched after the call as an argument"
         )
+
+
+def _sample(tensor: Tensor) -> NDArray[Any]:
+    """A few elements: enough to notice a changed loop variable, or draws that are not replayed."""
+    array = tensor._array() if tensor.has_data else np.empty(0)
+    return array.flat[:: array.size // _SAMPLES | 1]
+
+
+def _agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Up to rounding, since a threaded sum need not give the same bits twice."""
+    if first.tobytes() == second.tobytes():
+        return True
+    with np.errstate(all="ignore"):
+        scale = float(np.abs(first[np.isfinite(first)]).max(initial=0))
+        return first.shape == second.shape and np.allclose(first, second, 0, scale / 500, True)
 
 
 def _is_plain_activation(value: Any) -> bool:

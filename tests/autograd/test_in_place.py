@@ -126,6 +126,39 @@ def test_a_layer_that_writes_to_a_view_leaves_its_base_behind():
         base.sum()
 
 
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda ctx, h: h + 0,
+        lambda ctx, h: [h.reshape([1])],
+        lambda ctx, h: ctx.mark_not_inplace(h) or h,
+    ],
+)
+def test_an_input_that_a_layer_overwrites_but_does_not_return_is_refused(result):
+    def forward(ctx, number, calls, h):
+        calls.add_(1)
+        return result(ctx, h.multiply_(3))
+
+    x, calls = leaf(2), const(0)
+    h = x * 1
+    y = layer(forward, lambda ctx, g: (None, 3 * g)).apply(0, calls, h)
+    with pytest.raises(RuntimeError, match=STALE):
+        h.backward()
+    (sum(y) * calls).backward()
+    close(x.grad, [3])
+
+
+def test_a_layer_saves_writes_and_releases_its_input():
+    def forward(ctx, h):
+        ctx.save_for_backward(h)
+        h.copy_(pt.exp(h)).release_data()
+        return h
+
+    x = leaf(1)
+    layer(forward, lambda ctx, g: g * ctx.saved_tensor()[0]).apply(x * 1).backward()
+    close(x.grad, [np.e])
+
+
 @pytest.mark.parametrize("name", WRITES)
 @pytest.mark.parametrize("target", [unchanged, lambda x: x[:]], ids=["leaf", "view"])
 def test_a_leaf_that_needs_a_gradient_is_not_overwritten(name, target):

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 
+import numpy as np
 import pytest
 from layer_kit import Cube, Tanh, close, const, leaf, on_thread, unchanged
 
@@ -170,6 +171,25 @@ def test_a_second_run_that_would_differ_is_an_error(change, message, hooks):
     with pytest.raises(RuntimeError, match=message):
         y.backward()
     assert x.grad is None
+
+
+def test_other_values_in_the_second_run_are_an_error():
+    y = x = leaf(*range(100))
+    for k in (2.0, 3.0):
+        y = pt.recompute(lambda h: pt.sin(h * k), y)  # noqa: B023 (the mistake under test)
+    foreign = np.random.default_rng(0)
+    masked = pt.recompute(lambda h: h * (foreign.random(100) < 0.5), x)
+    for result in (y, masked):
+        with pytest.raises(RuntimeError, match="second run of recompute.* computed other values"):
+            result.backward()
+
+
+def test_rounding_and_lossy_hooks_are_not():
+    x, noise = leaf(1.3, 0), iter([0, 1e-9])
+    close(pt.grad(pt.recompute(lambda h: pt.exp(h + next(noise)), x), x)[0], np.exp([1.3, 0]))
+    with pt.saved_tensors_hooks(lambda t: t.numpy().round(), unchanged):
+        y = pt.recompute(pt.square, x * 1)
+    close(pt.grad(y, x)[0], [2, 0])
 
 
 def test_saved_and_then_changed_inside():

@@ -124,6 +124,20 @@ def test_grad_mode_decorators():
     assert pt.is_grad_enabled()
 
 
+def test_a_decorated_generator_keeps_its_blocks_to_itself():
+    @pt.no_grad()
+    def steps():
+        with pt.enable_grad():
+            yield pt.is_grad_enabled()
+            yield pt.is_grad_enabled()
+        yield pt.is_grad_enabled()
+
+    generator = steps()
+    with pt.no_grad():
+        assert next(generator) and not pt.is_grad_enabled()
+    assert pt.is_grad_enabled() and list(generator) == [True, False]
+
+
 def test_set_grad_enabled_as_a_call_lasts():
     def work():
         pt.set_grad_enabled(False)
