@@ -89,11 +89,9 @@ static char *bytes_of(PyArrayObject *array, size_t *nbytes)
     return PyArray_BYTES(array) + low;
 }
 
-static void drop_array(void *Py_UNUSED(data), void *array) { Py_DECREF(array); }
-
 static PyArrayObject *owner_of(const pobj_storage *storage)
 {
-    return storage->deleter == drop_array ? storage->context : NULL;
+    return storage->host_owned ? storage->context : NULL;
 }
 
 bool storage_contains(const pobj_storage *storage, PyArrayObject *array)
@@ -112,7 +110,7 @@ pobj_storage *storage_adopt(PyArrayObject *array)
         return (pobj_storage *)PyErr_NoMemory();
     storage->data = bytes_of(array, &storage->nbytes);
     storage->readonly = !PyArray_ISWRITEABLE(array);
-    storage->deleter = drop_array;
+    storage->host_owned = true;
     storage->context = Py_NewRef(array);
     if (storage->nbytes >= PROMPT_FREE_BYTES) {
         refcount_unbias((PyObject *)array);

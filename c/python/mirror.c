@@ -216,7 +216,7 @@ static bool make_proxy(entry *item)
     if (wrapped) {
         proxy->wrapper = Py_NewRef(atomic_load(&item->object->wrapper));
         proxy->reports_pin = accounted;
-        ((Wrapper *)proxy->wrapper)->proxy = Py_NewRef(proxy);
+        Py_INCREF(proxy); /* the wrapper's: see mirror_proxy_of */
     }
     /* A weak reference that is made after this read touches the object. */
     return POBJ_WEAK(word) == 1 || (item->weakref = PyWeakref_NewRef((PyObject *)proxy, NULL));
@@ -280,7 +280,7 @@ static void dismantle(void)
         for (Py_ssize_t j = 0; j < Py_SIZE(proxy); j++)
             Py_CLEAR(proxy->children[j]);
         if (proxy->wrapper)
-            Py_CLEAR(((Wrapper *)proxy->wrapper)->proxy);
+            Py_DECREF(proxy);
         Py_CLEAR(proxy->wrapper); /* still pinned */
     }
     for (size_t i = 0; i < old.size; i++) {
@@ -293,6 +293,16 @@ static void dismantle(void)
 }
 
 /* ---- What other threads ask ---- */
+
+/* A member for this would make every wrapper a size larger. No lock is needed: traversal happens
+ * under the GIL, or with the world stopped. */
+PyObject *mirror_proxy_of(PyObject *wrapper)
+{
+    if (!complete || !current.size || !(atomic_load(&native_of(wrapper)->flags) & POBJ_MIRRORED))
+        return NULL;
+    Proxy *proxy = current.entries[native_of(wrapper)->mirror_index].proxy;
+    return proxy->wrapper == wrapper ? (PyObject *)proxy : NULL;
+}
 
 bool pobj_host_condemned(pobj_object *object)
 {

@@ -17,7 +17,6 @@ typedef struct {
     PyObject_HEAD
     pobj_object *native; /* owns the wrapper's strong reference; never NULL */
     PyObject *dict;
-    PyObject *proxy; /* during a collection; see mirror.c */
 } Wrapper;
 
 extern PyTypeObject Wrapper_Type;
@@ -115,6 +114,8 @@ int drain_setup(void);
 /* ---- mirror.c ---- */
 
 int mirror_setup(void);
+/* For tp_traverse. Borrowed: the proxy that a wrapper refers to during a collection, or NULL. */
+PyObject *mirror_proxy_of(PyObject *wrapper);
 /* The count word without the mirror's own reference. */
 uint64_t mirror_free_word(pobj_object *object);
 

@@ -179,7 +179,8 @@ static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg)
 {
     Py_VISIT(((Wrapper *)self)->dict);
-    Py_VISIT(((Wrapper *)self)->proxy);
+    PyObject *proxy = mirror_proxy_of(self);
+    Py_VISIT(proxy);
     return 0;
 }
 

@@ -4,13 +4,15 @@
 static void delete_buffer(pobj_object *object)
 {
     pobj_storage *storage = (pobj_storage *)object;
-    if (storage->deleter)
-        storage->deleter(storage->data, storage->context);
+    if (storage->host_owned)
+        pobj_host_unpin(storage->context);
+    else if (storage->deleter[0])
+        storage->deleter[0](storage->data, storage->context);
 }
 
 pobj_type pobj_storage_type = {
     .spec = {.name = "pyobjpreserve.Storage",
-             .size = sizeof(pobj_storage),
+             .size = sizeof(pobj_storage) + sizeof(void (*)(void)),
              .destroy = delete_buffer,
              .module = "pyobjpreserve.tensor"},
 };
@@ -88,12 +90,12 @@ pobj_object *pobj_storage_new(void *data, size_t nbytes, void (*deleter)(void *,
 {
     if ((!data && nbytes) || nbytes > PTRDIFF_MAX)
         return NULL;
-    pobj_storage *storage = (pobj_storage *)pobj_allocate(&pobj_storage_type, sizeof *storage);
+    pobj_storage *storage = (pobj_storage *)pobj_construct(&pobj_storage_type);
     if (!storage)
         return NULL;
     storage->data = data;
     storage->nbytes = nbytes;
-    storage->deleter = deleter;
+    storage->deleter[0] = deleter;
     storage->context = context;
     pobj_publish(&storage->head, NULL, 0);
     return &storage->head;

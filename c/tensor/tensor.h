@@ -9,12 +9,12 @@ typedef struct {
     pobj_object head;
     char *data;
     size_t nbytes;
-    void (*deleter)(void *data, void *context);
-    void *context;
+    void *context;             /* the deleter's, or a host reference that owns the data */
     _Atomic uint32_t version;  /* in-place writes begun so far */
     _Atomic uint32_t rewrites; /* those among them that autograd recorded */
     pobj_lock writer;          /* taken during one; only ever tried, never waited for */
-    bool readonly;
+    bool readonly, host_owned;
+    void (*deleter[])(void *data, void *context); /* one, unless it is host_owned */
 } pobj_storage;
 
 /* Where a tensor's elements lie in its storage. It never changes. */
