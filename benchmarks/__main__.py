@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import chart, memory, objects, peers, scaling, tensors
+from . import chart, memory, objects, peers, pipeline, scaling, tensors
 from .measure import FULL, HEADING, QUICK
 
 # The collector goes first: PyTorch would add to its heap.
@@ -17,20 +17,20 @@ TABLES = {
     "tensors": tensors.run,
     "scaling": scaling.run,
     "memory": memory.run,
+    "pipeline": pipeline.run,
 }
-PARTS = [*TABLES]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=PARTS, help="default: all")
+    parser.add_argument("parts", nargs="*", choices=list(TABLES), help="default: all")
     parser.add_argument("--peers", action="store_true", help="install the peers first (6 GB)")
     parser.add_argument("--quick", action="store_true", help="only check that it all runs")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the ratios to a file")
     options = parser.parse_args()
     if options.peers:
         peers.install()
-    parts = options.parts or PARTS
+    parts = options.parts or TABLES
 
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}")
     print(HEADING)

@@ -1,6 +1,5 @@
 """Two balanced pipeline stages on pinned threads, against the same stages on one thread."""
 
-import argparse
 import os
 import time
 import tracemalloc
@@ -12,7 +11,7 @@ import numpy as np
 import pyobjpreserve.distributed as dist
 import pyobjpreserve.tensor as pt
 
-from .measure import FULL, HEADING, QUICK, Effort, Round, Row, interleave
+from .measure import Effort, Round, Row, interleave
 
 LAYERS, WIDTH, ROWS, MICRO_BATCHES = 4, 256, 128, 24  # the layers are each stage's
 FEW, MANY = 8, 80
@@ -99,15 +98,3 @@ def run(effort: Effort) -> Iterator[Row]:
     peaks = interleave(sides, effort.rounds // 12 + 1)
     work = f"Peak memory, pipeline of {MANY} micro-batches"
     yield Row(work, f"{FEW} of them", peaks[str(MANY)], peaks[str(FEW)], "B", at_most=1.1)
-
-
-def main(quick: bool = False) -> None:
-    print(HEADING)
-    for row in run(QUICK if quick else FULL):
-        print(row, flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    main(parser.parse_args().quick)

@@ -89,7 +89,8 @@ def _power_exponent(g: Any, x: Any, out: Any) -> Any:
 def _tanh(g: Any, out: Any) -> Any:
     damping = out * out
     damping *= g
-    return g - damping
+    # No third array: this step is the peak of a deep network's memory.
+    return np.subtract(g, damping, damping) if type(damping) is np.ndarray else g - damping
 
 
 def _softmax(g: Any, out: Any, axis: int) -> Any:
