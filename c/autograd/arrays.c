@@ -73,8 +73,8 @@ void describe_array(pobj_geometry *geometry, PyArrayObject *array, const pobj_st
 
 void copy_geometry(pobj_geometry *to, const pobj_geometry *from)
 {
-    memcpy(to, from, pobj_geometry_size(from->ndim));
-    Py_XINCREF(to->layout);
+    memcpy(to, from, pobj_geometry_size(pobj_geometry_room(from)));
+    Py_XINCREF(pobj_layout(to));
 }
 
 /* The first byte of the array's elements, and how many they cover. */
@@ -109,6 +109,10 @@ pobj_storage *storage_adopt(PyArrayObject *array)
     if (!storage)
         return (pobj_storage *)PyErr_NoMemory();
     storage->data = bytes_of(array, &storage->nbytes);
+    if (storage->nbytes > POBJ_MAX_STORAGE_BYTES) {
+        free(storage);
+        return (pobj_storage *)PyErr_Format(PyExc_ValueError, "the array's strides span over 256 TiB");
+    }
     storage->readonly = !PyArray_ISWRITEABLE(array);
     storage->host_owned = true;
     storage->context = Py_NewRef(array);
@@ -160,7 +164,7 @@ PyObject *array_of(pobj_storage *storage, const pobj_geometry *geometry)
 
 PyObject *shape_of(const pobj_geometry *geometry)
 {
-    if (geometry->layout)
-        return PyObject_GetAttrString(geometry->layout, "shape");
+    if (pobj_layout(geometry))
+        return PyObject_GetAttrString(pobj_layout(geometry), "shape");
     return PyArray_IntTupleFromIntp(geometry->ndim, (const npy_intp *)geometry->dims);
 }

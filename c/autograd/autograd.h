@@ -58,6 +58,12 @@ PyObject *export_array(pobj_storage *storage, const pobj_geometry *geometry, boo
 PyObject *shape_of(const pobj_geometry *geometry);
 void copy_geometry(pobj_geometry *to, const pobj_geometry *from);
 
+/* Borrowed. */
+static inline PyObject *layout_or_none(const pobj_geometry *geometry)
+{
+    return geometry->distributed ? pobj_layout(geometry) : Py_None;
+}
+
 static inline bool is_floating(int dtype)
 {
     dtype &= ~POBJ_SWAPPED;
@@ -174,10 +180,10 @@ typedef struct {
     PyObject *constants; /* an op's arguments that are not tensors */
     input_edge *inputs;
     saved_tensor *saved;
-    char *outputs; /* geometries, each with room for output_ndim axes */
+    char *outputs; /* geometries, all with the same room */
     uint64_t serial;
     uint32_t input_count, saved_count, output_count;
-    uint8_t output_ndim, state;
+    uint8_t output_room, state;
     bool distributed; /* an op's */
     _Atomic uint8_t options;
 } graph_node;
@@ -189,7 +195,7 @@ extern PyTypeObject NodeBase_Type;
 
 static inline pobj_geometry *output_geometry(const graph_node *node, size_t index)
 {
-    return (pobj_geometry *)(node->outputs + index * pobj_geometry_size(node->output_ndim));
+    return (pobj_geometry *)(node->outputs + index * pobj_geometry_size(node->output_room));
 }
 
 static inline origin origin_of_input(const input_edge *edge)

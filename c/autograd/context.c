@@ -26,7 +26,7 @@ static bool needs_unpacking(PyObject *value)
 {
     pobj_tensor *tensor = as_tensor(value);
     if (tensor)
-        return atomic_load(&tensor->geometry) && atomic_load(&tensor->geometry)->layout;
+        return atomic_load(&tensor->geometry) && pobj_layout(atomic_load(&tensor->geometry));
     return PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value);
 }
 
@@ -186,23 +186,23 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
     notice_writes(node, args[2]);
     PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0), *stopped = args[1];
     uint32_t count = (uint32_t)PyTuple_GET_SIZE(args[0]);
-    uint8_t ndim = 0;
+    uint8_t room = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (!checked_tensor(values[i]))
             return NULL;
         const pobj_geometry *geometry = atomic_load(&as_tensor(values[i])->geometry);
-        ndim = geometry->ndim > ndim ? geometry->ndim : ndim;
-        if (geometry->layout)
+        room = pobj_geometry_room(geometry) > room ? pobj_geometry_room(geometry) : room;
+        if (pobj_layout(geometry))
             atomic_fetch_or(&node->head.flags, POBJ_HOSTED);
     }
-    char *outputs = pobj_alloc(count * pobj_geometry_size(ndim) + 1);
+    char *outputs = pobj_alloc(count * pobj_geometry_size(room) + 1);
     if (!outputs)
         return PyErr_NoMemory();
     pobj_lock_take(&node->head.lock);
     bool first = !node->outputs;
     if (first) {
         node->outputs = outputs;
-        node->output_ndim = ndim;
+        node->output_room = room;
         for (uint32_t i = 0; i < count; i++)
             copy_geometry(output_geometry(node, i), atomic_load(&as_tensor(values[i])->geometry));
         POBJ_FORK_ORDER();
@@ -306,7 +306,7 @@ static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
     if (what == OUTPUT_FORMS) {
         const pobj_geometry *geometry = output_geometry(node, i);
         return Py_BuildValue("NOO", shape_of(geometry), descr_of(geometry->dtype & ~POBJ_SWAPPED),
-                             geometry->layout ? (PyObject *)geometry->layout : Py_None);
+                             layout_or_none(geometry));
     }
     origin from = origin_of_input(&node->inputs[i]);
     if (what == INPUT_VERSIONS)

@@ -85,9 +85,9 @@ void drop_snapshot(snapshot *shot)
     shot->from.target = NULL;
 }
 
-static pobj_tensor *tensor_on(pobj_storage *storage, int ndim)
+static pobj_tensor *tensor_on(pobj_storage *storage, int room)
 {
-    pobj_tensor *tensor = pobj_tensor_allocate(ndim);
+    pobj_tensor *tensor = pobj_tensor_allocate(room);
     if (!tensor) {
         pobj_release((pobj_object *)storage);
         return (pobj_tensor *)PyErr_NoMemory();
@@ -99,7 +99,7 @@ static pobj_tensor *tensor_on(pobj_storage *storage, int ndim)
 
 pobj_tensor *new_tensor(pobj_storage *storage, const pobj_geometry *geometry)
 {
-    pobj_tensor *tensor = tensor_on(storage, geometry->ndim);
+    pobj_tensor *tensor = tensor_on(storage, pobj_geometry_room(geometry));
     if (tensor)
         copy_geometry(atomic_load(&tensor->geometry), geometry);
     return tensor;
@@ -134,7 +134,7 @@ PyObject *finish_tensor(pobj_tensor *tensor)
 {
     if (!tensor)
         return NULL;
-    uint32_t flags = atomic_load(&tensor->geometry)->layout ? POBJ_HOSTED : 0;
+    uint32_t flags = pobj_layout(atomic_load(&tensor->geometry)) ? POBJ_HOSTED : 0;
     PyTypeObject *cls = class_of_native_type(&pobj_tensor_type);
     if (cls)
         return wrap_newborn(cls, &tensor->head, flags);

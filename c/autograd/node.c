@@ -21,7 +21,7 @@ static void dispose_node(pobj_object *object)
     graph_node *node = (graph_node *)object;
     Py_XDECREF(node->constants);
     for (uint32_t i = 0; i < node->output_count; i++)
-        Py_XDECREF(output_geometry(node, i)->layout);
+        Py_XDECREF(pobj_layout(output_geometry(node, i)));
     if (!node->op) {
         free(node->inputs);
         free(node->saved);

@@ -43,9 +43,9 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
 {
     uint64_t used = 0; /* by position; sources are among the first 64 arguments */
     uint32_t inputs = 0;
-    bool uses_result = false, uses_constants = false, distributed = geometry->layout;
+    bool uses_result = false, uses_constants = false, distributed = pobj_layout(geometry);
     for (size_t i = 0; i < count; i++) {
-        distributed |= operands[i].tensor && operands[i].geometry->layout;
+        distributed |= operands[i].tensor && pobj_layout(operands[i].geometry);
         if (!operands[i].from.target)
             continue;
         inputs++;
@@ -68,7 +68,7 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
     uint32_t saves = (uint32_t)__builtin_popcountll(used) + uses_result;
     graph_node *node = (graph_node *)pobj_allocate(
         &node_type, sizeof *node + inputs * sizeof(input_edge) + saves * sizeof(saved_tensor) +
-                        pobj_geometry_size(geometry->ndim));
+                        pobj_geometry_size(pobj_geometry_room(geometry)));
     if (!node) {
         Py_XDECREF(constants);
         return (graph_node *)PyErr_NoMemory();
@@ -81,7 +81,7 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
     node->saved = (saved_tensor *)(node->inputs + inputs);
     node->outputs = (char *)(node->saved + saves);
     node->output_count = 1;
-    node->output_ndim = geometry->ndim;
+    node->output_room = pobj_geometry_room(geometry);
     copy_geometry(output_geometry(node, 0), geometry);
 
     for (size_t i = 0; i < count; i++) {
@@ -103,7 +103,7 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
             .version = settled_version(storage),
             .role = SOURCE_RESULT,
         };
-    pobj_publish(&node->head, NULL, constants || geometry->layout ? POBJ_HOSTED : 0);
+    pobj_publish(&node->head, NULL, constants || pobj_layout(geometry) ? POBJ_HOSTED : 0);
     return node;
 }
 
@@ -173,7 +173,7 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
         if ((mode.watched && report_read(args[taken]) < 0) ||
             take_snapshot(args[taken], wants, &operands[taken]) < 0)
             break;
-        distributed |= operands[taken].geometry->layout != NULL;
+        distributed |= pobj_layout(operands[taken].geometry) != NULL;
     }
     if (taken == count)
         result = distributed ? compute_distributed(op, args, operands, count, mode.grad)

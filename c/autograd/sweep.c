@@ -56,9 +56,9 @@ static bool is_exclusive(PyObject *value)
 static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
 {
     const pobj_geometry *geometry = geometry_at(to);
-    bool as_array_here = !sweep->on_tensors && !geometry->layout;
+    bool as_array_here = !sweep->on_tensors && !pobj_layout(geometry);
     pobj_tensor *tensor = PyArray_CheckExact(grad) ? NULL : as_tensor(grad);
-    if (as_array_here && tensor && checked_tensor(grad) && !atomic_load(&tensor->geometry)->layout) {
+    if (as_array_here && tensor && checked_tensor(grad) && !pobj_layout(atomic_load(&tensor->geometry))) {
         snapshot shot;
         Py_SETREF(grad, take_snapshot(grad, WITH_DATA, &shot) < 0 ? NULL : array_of(shot.storage, shot.geometry));
         drop_snapshot(&shot);
@@ -76,7 +76,7 @@ static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
                 (atomic_load(&((graph_node *)to.target)->options) & NODE_KEEPS_DTYPE);
     PyObject *args[] = {grad, shape_of(geometry),
                         keep ? Py_None : (PyObject *)descr_of(geometry->dtype & ~POBJ_SWAPPED),
-                        geometry->layout ? (PyObject *)geometry->layout : Py_None,
+                        layout_or_none(geometry),
                         as_array_here ? Py_False : Py_True};
     PyObject *result = args[1] ? call_policy(POLICY_CONFORM, args, 5) : NULL;
     Py_XDECREF(args[1]);

@@ -11,15 +11,15 @@ static PyObject *tensor_initialize(PyObject *self, PyObject *args)
     if (!array)
         return NULL;
     pobj_storage *storage = storage_adopt(array);
-    pobj_geometry *geometry = pobj_alloc(pobj_geometry_size((size_t)PyArray_NDIM(array)));
+    pobj_geometry *geometry = pobj_alloc(pobj_geometry_size((size_t)PyArray_NDIM(array) + 1));
     bool first = false;
     if (storage && geometry) {
-        geometry->layout = NULL;
+        geometry->distributed = false;
         describe_array(geometry, array, storage);
         pobj_lock_take(&tensor->head.lock);
         if ((first = !atomic_load(&tensor->geometry))) {
             if (layout != Py_None) {
-                geometry->layout = Py_NewRef(layout);
+                pobj_set_layout(geometry, Py_NewRef(layout));
                 atomic_fetch_or(&tensor->head.flags, POBJ_HOSTED);
             }
             tensor->own_geometry = true;
@@ -115,6 +115,11 @@ static PyObject *tensor_check_history(PyObject *self, PyObject *Py_UNUSED(ignore
     Py_RETURN_NONE;
 }
 
+typedef union {
+    pobj_geometry geometry;
+    char room[sizeof(pobj_geometry) + 2 * (POBJ_MAX_DIMS + 1) * sizeof(int64_t)];
+} geometry_buffer;
+
 static PyObject *tensor_alias(PyObject *self, PyObject *args)
 {
     PyObject *history = Py_None, *layout = NULL;
@@ -125,7 +130,12 @@ static PyObject *tensor_alias(PyObject *self, PyObject *args)
         origin_from_python(history, &from) < 0 || report_read(self) < 0 ||
         take_snapshot(self, 0, &shot) < 0)
         return NULL;
-    pobj_tensor *alias = new_tensor(shot.storage, shot.geometry);
+    geometry_buffer changed;
+    if (layout) {
+        memcpy(&changed, shot.geometry, pobj_geometry_size(shot.geometry->ndim));
+        pobj_set_layout(&changed.geometry, layout == Py_None ? NULL : layout);
+    }
+    pobj_tensor *alias = new_tensor(shot.storage, layout ? &changed.geometry : shot.geometry);
     if (!alias)
         return NULL;
     if (is_view)
@@ -134,11 +144,6 @@ static PyObject *tensor_alias(PyObject *self, PyObject *args)
         alias->detached = true;
     pobj_retain(from.target);
     put_origin(alias, from);
-    if (layout) {
-        pobj_geometry *geometry = atomic_load(&alias->geometry);
-        Py_XDECREF(geometry->layout);
-        geometry->layout = layout == Py_None ? NULL : Py_NewRef(layout);
-    }
     return finish_tensor(alias);
 }
 
@@ -176,7 +181,7 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     case DTYPE:
         return Py_NewRef(descr_of(geometry->dtype & ~POBJ_SWAPPED));
     case LAYOUT:
-        return Py_NewRef(geometry->layout ? (PyObject *)geometry->layout : Py_None);
+        return Py_NewRef(layout_or_none(geometry));
     case SERIAL:
         return PyLong_FromUnsignedLongLong(tensor->serial);
     case GRAD:
@@ -295,10 +300,7 @@ static PyObject *storage_bytes(PyObject *Py_UNUSED(module), PyObject *value)
     pobj_storage *storage = (pobj_storage *)native_typed(value, &pobj_storage_type, "Storage");
     if (!storage)
         return NULL;
-    union {
-        pobj_geometry geometry;
-        char room[sizeof(pobj_geometry) + 2 * sizeof(int64_t)];
-    } flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
+    geometry_buffer flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
     memcpy(flat.room + sizeof flat.geometry, (int64_t[]){(int64_t)storage->nbytes, 1}, 2 * sizeof(int64_t));
     return export_array(storage, &flat.geometry, false);
 }

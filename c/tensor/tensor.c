@@ -27,8 +27,8 @@ static void drop_geometry(pobj_object *object)
 {
     pobj_tensor *tensor = (pobj_tensor *)object;
     pobj_geometry *geometry = atomic_load(&tensor->geometry);
-    if (geometry && geometry->layout)
-        pobj_host_unpin(geometry->layout);
+    if (geometry && pobj_layout(geometry))
+        pobj_host_unpin(pobj_layout(geometry));
     if (tensor->own_geometry)
         free(geometry);
 }
@@ -88,7 +88,7 @@ bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t 
 pobj_object *pobj_storage_new(void *data, size_t nbytes, void (*deleter)(void *, void *),
                               void *context)
 {
-    if ((!data && nbytes) || nbytes > PTRDIFF_MAX)
+    if ((!data && nbytes) || nbytes > POBJ_MAX_STORAGE_BYTES)
         return NULL;
     pobj_storage *storage = (pobj_storage *)pobj_construct(&pobj_storage_type);
     if (!storage)
@@ -111,9 +111,9 @@ size_t pobj_storage_size(const pobj_object *object)
     return pobj_type_of(object) == &pobj_storage_type ? ((const pobj_storage *)object)->nbytes : 0;
 }
 
-pobj_tensor *pobj_tensor_allocate(int ndim)
+pobj_tensor *pobj_tensor_allocate(int room)
 {
-    size_t size = sizeof(pobj_tensor) + pobj_geometry_size((size_t)ndim);
+    size_t size = sizeof(pobj_tensor) + pobj_geometry_size((size_t)room);
     pobj_tensor *tensor = (pobj_tensor *)pobj_allocate(&pobj_tensor_type, size);
     if (tensor) {
         tensor->serial = pobj_next_serial();

@@ -19,10 +19,8 @@ typedef struct {
 
 /* Where a tensor's elements lie in its storage. It never changes. */
 typedef struct {
-    size_t offset;
-    void *layout; /* host reference: how the tensor is distributed; NULL if it is plain */
-    uint8_t dtype, ndim;
-    int64_t dims[]; /* the shape, then the strides */
+    uint64_t offset : 48, dtype : 8, ndim : 7, distributed : 1;
+    int64_t dims[]; /* the shape, the strides and, if it is distributed, the layout */
 } pobj_geometry;
 
 typedef struct {
@@ -43,9 +41,29 @@ typedef struct {
 
 extern pobj_type pobj_storage_type, pobj_tensor_type;
 
-static inline size_t pobj_geometry_size(size_t ndim)
+#define POBJ_MAX_STORAGE_BYTES (((size_t)1 << 48) - 1)
+
+/* Room is counted in axes. A layout takes that of one more. */
+static inline uint8_t pobj_geometry_room(const pobj_geometry *geometry)
 {
-    return sizeof(pobj_geometry) + 2 * ndim * sizeof(int64_t);
+    return (uint8_t)(geometry->ndim + geometry->distributed);
+}
+
+static inline size_t pobj_geometry_size(size_t room)
+{
+    return sizeof(pobj_geometry) + 2 * room * sizeof(int64_t);
+}
+
+/* A host reference that says how the tensor is distributed; NULL if it is plain. */
+static inline void *pobj_layout(const pobj_geometry *geometry)
+{
+    return geometry->distributed ? (void *)(intptr_t)geometry->dims[2 * geometry->ndim] : NULL;
+}
+
+static inline void pobj_set_layout(pobj_geometry *geometry, void *layout)
+{
+    if ((geometry->distributed = layout != NULL))
+        geometry->dims[2 * geometry->ndim] = (intptr_t)layout;
 }
 
 /* 0 if dtype is not one. */
@@ -65,6 +83,6 @@ static inline bool pobj_serial_follows(uint64_t later, uint64_t earlier)
 }
 
 /* An unpublished tensor with room for its geometry, which the caller fills in. */
-pobj_tensor *pobj_tensor_allocate(int ndim);
+pobj_tensor *pobj_tensor_allocate(int room);
 
 #endif
