@@ -81,22 +81,20 @@ static int proxy_clear(PyObject *self)
 static void proxy_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
-    PyObject_ClearWeakRefs(self);
+    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(self)))
+        PyObject_ClearWeakRefs(self);
     PyObject_GC_Del(self);
 }
 
-static PyTypeObject Proxy_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "pyobjpreserve._runtime.Proxy",
-    .tp_basicsize = sizeof(Proxy),
-    .tp_itemsize = sizeof(PyObject *),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_MANAGED_WEAKREF |
-                Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .tp_traverse = proxy_traverse,
-    .tp_finalize = proxy_finalize,
-    .tp_clear = proxy_clear,
-    .tp_dealloc = proxy_dealloc,
-};
+#define PROXY_TYPE(flags)                                                                          \
+    {PyVarObject_HEAD_INIT(NULL, 0)                                                                \
+     .tp_name = "pyobjpreserve._runtime.Proxy", .tp_basicsize = sizeof(Proxy),                     \
+     .tp_itemsize = sizeof(PyObject *), .tp_traverse = proxy_traverse,                             \
+     .tp_finalize = proxy_finalize, .tp_clear = proxy_clear, .tp_dealloc = proxy_dealloc,          \
+     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION | flags}
+
+/* Few objects have weak references, and a proxy that allows none is smaller. */
+static PyTypeObject Proxy_Type = PROXY_TYPE(0), AskableProxy_Type = PROXY_TYPE(Py_TPFLAGS_MANAGED_WEAKREF);
 
 /* ---- Step 1: the walk ---- */
 
@@ -205,10 +203,13 @@ static bool walk(void)
 
 static bool make_proxy(entry *item)
 {
-    Proxy *proxy = item->proxy = (Proxy *)PyType_GenericAlloc(&Proxy_Type, item->edges_out);
+    uint64_t word = atomic_load(&item->object->word);
+    Proxy *proxy = item->proxy = PyObject_GC_NewVar(
+        Proxy, POBJ_WEAK(word) == 1 ? &Proxy_Type : &AskableProxy_Type, item->edges_out);
     if (!proxy)
         return false;
-    uint64_t word = atomic_load(&item->object->word);
+    memset(&proxy->object, 0, sizeof *proxy - offsetof(Proxy, object) + item->edges_out * sizeof(PyObject *));
+    PyObject_GC_Track(proxy); /* PyType_GenericAlloc would add a spare item */
     bool wrapped = word & POBJ_WRAPPED;
     bool accounted = POBJ_STRONG(word) == (uint64_t)item->edges_in + wrapped + 1;
     if (!accounted)
@@ -379,7 +380,7 @@ static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)
 int mirror_setup(void)
 {
     static PyMethodDef callback = {"pyobjpreserve_mirror", on_collection, METH_VARARGS, NULL};
-    if (PyType_Ready(&Proxy_Type) < 0)
+    if (PyType_Ready(&Proxy_Type) < 0 || PyType_Ready(&AskableProxy_Type) < 0)
         return -1;
     return register_callback("gc", "callbacks", "append", &callback);
 }
