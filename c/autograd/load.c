@@ -36,7 +36,14 @@ static PyObject *install(PyObject *Py_UNUSED(module), PyObject *args)
     return PyErr_Format(PyExc_ValueError, "no policy is named %s", name);
 }
 
+static PyObject *constant(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    refcount_keep_forever(value);
+    return Py_NewRef(value);
+}
+
 static PyMethodDef load_functions[] = {
+    {"constant", constant, METH_O, NULL},
     {"install", install, METH_VARARGS, NULL},
     {0},
 };

@@ -94,6 +94,9 @@ void refcount_unbias(PyObject *object)
 void refcount_keep_forever(PyObject *object)
 {
     Py_INCREF(object);
+#if PY_VERSION_HEX >= 0x030E0000
+    PyUnstable_Object_EnableDeferredRefcount(object); /* which only collected objects can have */
+#endif
 #ifdef KNOWN_HEADER
     /* Only an object that no other thread has counted yet. */
     if (merging && _Py_IsOwnedByCurrentThread(object) &&

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._layout import values_of
-from ._native import TensorBase, adopt
+from ._native import TensorBase, adopt, constant
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 type Axes = int | Iterable[int] | None
 
 # Exactly these: NumPy lets them take the other operand's dtype, unlike its own scalars.
-PYTHON_SCALARS = frozenset({bool, int, float, complex})
+PYTHON_SCALARS = constant(frozenset({bool, int, float, complex}))
 _MAX_DIMS = 64
 _NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 

@@ -26,7 +26,7 @@ class State(NamedTuple):
     readers: tuple[Callable[[Tensor], None], ...] = ()
 
 
-_DEFAULT = State()
+_DEFAULT = _native.constant(State())
 
 
 def current() -> State:

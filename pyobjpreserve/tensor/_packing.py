@@ -27,7 +27,7 @@ class _Pass(threading.local):
 
 
 # What unpack hooks keep for as long as the backward pass on this thread lasts.
-this_pass = _Pass()
+this_pass = _native.constant(_Pass())
 
 
 class Packed:
