@@ -64,7 +64,7 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
 
 def empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
     """Elements with no particular values, in float32 by default."""
-    return adopt(np.empty(as_integers(shape, "shape"), _dtype(dtype)))
+    return zeros(shape, dtype)  # stray bits would differ between the two runs of a recompute
 
 
 def full(shape: ShapeLike, fill_value: Any, dtype: DTypeLike | None = None) -> Tensor:

@@ -46,9 +46,11 @@ def settle(find: Callable[[], list[Record]], wait: bool = True) -> list[Record]:
         _runtime.drain()
         left = find()
     while left:
+        before = len(left)
+        del left  # a record holds its object's class, which may be part of the cycle
         gc.collect()
         _runtime.drain()
-        before, left = len(left), find()
+        left = find()
         if len(left) >= before:
             if not pauses:
                 break

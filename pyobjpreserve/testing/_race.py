@@ -78,7 +78,9 @@ class _Race:
             try:
                 self.barrier.wait()
             except threading.BrokenBarrierError:
-                return
+                # A round that began runs every function: one may be waiting for another.
+                if max(self.reached) < number:
+                    return
             self.round_began = time.monotonic()
             self.line_up(index, number)
             try:

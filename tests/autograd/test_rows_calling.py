@@ -476,7 +476,6 @@ def test_row_18_grad_fn_and_name():
     del y
     names += [contexts[0].name(), named._backward_function().name()]
     assert names == ["NamedBackward"] * 4
-    contexts.clear()
     assert (x * x).grad_fn.name() == "multiply"
 
 

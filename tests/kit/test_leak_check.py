@@ -141,3 +141,14 @@ def test_unasked_the_plugin_loads_nothing(tmp_path):
     )
     result = start_pytest(tmp_path, "test_inert.py")
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_cycle_through_a_class_is_no_leak():
+    def make():
+        cls = type("Local", (po.Object,), {})
+        cls.instance = cls()
+
+    before = po.live_count()
+    with assert_no_leaks():
+        make()
+    assert po.live_count() <= before

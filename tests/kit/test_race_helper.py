@@ -110,3 +110,11 @@ def test_the_watchdog_shows_where_a_thread_is_stuck(capsys):
 def test_bad_arguments(error, fns, options):
     with pytest.raises(error, match="race"):
         race(*fns, **options)
+
+
+def test_a_failure_does_not_keep_the_others_out_of_its_round():
+    for _ in range(30):
+        ran = []
+        with pytest.raises(ZeroDivisionError):
+            race(*[lambda ran=ran: ran.append(1) or 1 / 0] * 8)
+        assert len(ran) == 8
