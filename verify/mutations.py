@@ -53,6 +53,7 @@ class Copy:
                 ROOT / part, folder / part, ignore=shutil.ignore_patterns("_runtime*.so")
             )
         shutil.copy(ROOT / "pyproject.toml", folder)
+        shutil.copy(ROOT / "tests" / "conftest.py", folder / "tests")
 
     def python(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(

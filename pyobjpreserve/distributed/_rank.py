@@ -26,7 +26,7 @@ def mpi() -> Any:
         from mpi4py import MPI
     except ImportError as error:
         raise ImportError(
-            "this process was started by mpiexec, which needs mpi4py: install pyobjpreserve[mpi]"
+            "this process was started by mpiexec, which needs mpi4py: pip install mpi4py"
         ) from error
     return MPI
 
