@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import chart, memory, objects, peers, pipeline, scaling, tensors
+from . import chart, guards, memory, objects, peers, pipeline, scaling, tensors
 from .measure import FULL, HEADING, QUICK
 
 # The collector goes first: PyTorch would add to its heap.
@@ -15,6 +15,7 @@ TABLES = {
     "collector": objects.run_collector,
     "objects": objects.run,
     "tensors": tensors.run,
+    "guards": guards.run,
     "scaling": scaling.run,
     "memory": memory.run,
     "pipeline": pipeline.run,

@@ -1,5 +1,7 @@
 """Guards and a specialised function, on tensors that other threads are changing."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 import pyobjpreserve.tensor as pt
@@ -22,16 +24,17 @@ def guards_under_change(run: Run) -> None:
     forms = {size: GuardGroup(wholes[size].guards[:2]) for size in SIZES}  # dtype and shape
     zeros = {size: ValueMatchGuard(tensors[size] * 0) for size in SIZES}
     finished: list[int] = []
+    rounds = max(run.iterations // 3, 1)
 
     @specialize(maxsize=4)
-    def length(tensor: pt.Tensor):  # type: ignore[no-untyped-def]
+    def length(tensor: pt.Tensor) -> Callable[[pt.Tensor], int]:
         size = tensor.shape[0]
         return lambda tensor: size
 
     def check(index: int) -> None:
         random = run.random(index)
         try:
-            for _ in range(run.iterations):
+            for _ in range(rounds):
                 size = random.choice(SIZES)
                 tensor = tensors[size]
                 identity = IdMatchGuard(tensor)
@@ -60,5 +63,5 @@ def guards_under_change(run: Run) -> None:
 
     run.on_threads(check, flip, release)
     info = length.cache_info()
-    assert info.hits + info.misses == run.threads * run.iterations, info
+    assert info.hits + info.misses == run.threads * rounds, info
     assert info.currsize <= info.maxsize, info

@@ -174,7 +174,10 @@ def test_distribution_is_checked_without_communicating():
         if dist.get_rank() == 0:  # it has left, so rank 1 would fail if it needed an answer
             return
         for one in forms:
-            for guard in g.TensorDistMetaMatchGuard(dist.DistInfo.from_tensor(one)), g.guard_for(one):
+            for guard in (
+                g.TensorDistMetaMatchGuard(dist.DistInfo.from_tensor(one)),
+                g.guard_for(one),
+            ):
                 expected = [other is one for other in forms]
                 assert [guard.check(other) for other in forms] == expected
                 assert [guard.explain(other) is None for other in forms] == expected
