@@ -246,7 +246,7 @@ class _Container(_Node):
         # The identities anywhere below, if they are few: a hint, for _expired.
         below = (g.mortal if isinstance(g, _Container) else [g] for g in guards)
         found = {g: None for each in below for g in each if isinstance(g, IdMatchGuard)}
-        self.mortal: list[Guard] = list(found)[:16]
+        self.mortal: list[IdMatchGuard] = list(found)[:16]
 
     def _expected(self) -> str:
         return self.text
