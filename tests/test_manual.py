@@ -9,7 +9,15 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-RUNNABLE = ["README.md", "runtime.md", "tensors.md", "pylayer.md", "threads.md", "distributed.md"]
+RUNNABLE = [
+    "guards.md",
+    "README.md",
+    "runtime.md",
+    "tensors.md",
+    "pylayer.md",
+    "threads.md",
+    "distributed.md",
+]
 
 
 @pytest.mark.thread_unsafe(reason="starts a process")

@@ -19,7 +19,9 @@ from ._layout import Layout, values_of
 from ._native import TensorBase
 
 _SERIAL_BITS = 36  # POBJ_SERIAL_BITS
-_ARRAY_LIKE = _native.constant((TensorBase, np.ndarray, np.generic, list, tuple, int, float, complex))
+_ARRAY_LIKE = _native.constant(
+    (TensorBase, np.ndarray, np.generic, list, tuple, int, float, complex)
+)
 _WEAK_CONTAINERS = frozenset({"weakref", "_weakrefset"})
 
 
