@@ -48,7 +48,7 @@ def run(effort: Effort) -> Iterator[Row]:
         )
 
     assert guard.check(x) and by_hand(x)
-    work = "check a tensor's guards"
+    work = "Check a tensor's guards"
     ours = statement("check(x)", effort, check=guard.check, x=x)
     python = peers.paddle_python()
     if python is None:

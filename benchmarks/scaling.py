@@ -20,6 +20,12 @@ def _create() -> None:
         Node()
 
 
+def _count() -> None:
+    """Shares nothing, so it shows what two threads can gain on this machine just now."""
+    for _ in range(200):
+        [].append(None)
+
+
 def _throughput(prepare: Prepare, threads: int, seconds: float) -> float:
     def work() -> float:
         step = prepare()
@@ -45,7 +51,8 @@ def run(effort: Effort) -> Iterator[Row]:
         side.weights = parameters
         return side.train_step
 
-    cases: dict[str, tuple[Prepare, float]] = {
+    cases: dict[str, tuple[Prepare, float | None]] = {
+        "plain Python, as a control": (lambda: _count, None),
         "100 objects created": (lambda: _create, 1.8),
         "layer round trips": (lambda: workloads.ours().round_trip, 1.8),
         "the tanh chain": (lambda: workloads.ours().chain, 1.8),

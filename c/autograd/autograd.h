@@ -104,6 +104,8 @@ enum { WITH_DATA = 1, WITH_ORIGIN = 2, EVEN_IF_STALE = 4 };
 /* -1 with an exception if the data is wanted and released, or the history wanted and stale. */
 int take_snapshot(PyObject *value, int wants, snapshot *shot);
 void drop_snapshot(snapshot *shot);
+/* array_of, for the data that a tensor has now. */
+PyObject *array_of_tensor(PyObject *value);
 /* The version to remember before reading data. A write in progress makes it one that is past. */
 uint32_t settled_version(pobj_storage *storage);
 bool try_write(pobj_storage *storage);
@@ -217,7 +219,7 @@ int check_version(graph_node *node, pobj_storage *storage, uint32_t saved_versio
 /* The tensor that a record stands for. If it was released, it is refilled or else aliased. */
 PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refilling);
 /* Runs an op's rules for the inputs whose edge is not NO_VERTEX, filling grads. The gradient is an
- * array, or a tensor and then `saved`, a tuple or NULL, may replace the saved tensors. */
+ * array or a tensor, as the rules' sources then are. `saved`, a tuple, may replace the saved ones. */
 int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint32_t *edges,
               PyObject **grads);
 

@@ -85,6 +85,16 @@ void drop_snapshot(snapshot *shot)
     shot->from.target = NULL;
 }
 
+PyObject *array_of_tensor(PyObject *value)
+{
+    snapshot shot;
+    if (take_snapshot(value, WITH_DATA, &shot) < 0)
+        return NULL;
+    PyObject *array = array_of(shot.storage, shot.geometry);
+    drop_snapshot(&shot);
+    return array;
+}
+
 static pobj_tensor *tensor_on(pobj_storage *storage, int room)
 {
     pobj_tensor *tensor = pobj_tensor_allocate(room);

@@ -201,8 +201,10 @@ typedef struct {
 static PyObject *saved_value(const sources *from, uint32_t index)
 {
     const saved_tensor *record = &from->records[index];
-    if (from->replacements)
-        return Py_XNewRef(PyTuple_GetItem(from->replacements, index));
+    if (from->replacements) {
+        PyObject *tensor = PyTuple_GetItem(from->replacements, index);
+        return tensor && from->on_arrays ? array_of_tensor(tensor) : Py_XNewRef(tensor);
+    }
     pobj_storage *storage = (pobj_storage *)pobj_target(record->storage);
     if (!storage)
         return PyErr_Format(PyExc_RuntimeError, "the saved tensor is packed");

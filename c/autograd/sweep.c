@@ -59,9 +59,7 @@ static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
     bool as_array_here = !sweep->on_tensors && !pobj_layout(geometry);
     pobj_tensor *tensor = PyArray_CheckExact(grad) ? NULL : as_tensor(grad);
     if (as_array_here && tensor && checked_tensor(grad) && !pobj_layout(atomic_load(&tensor->geometry))) {
-        snapshot shot;
-        Py_SETREF(grad, take_snapshot(grad, WITH_DATA, &shot) < 0 ? NULL : array_of(shot.storage, shot.geometry));
-        drop_snapshot(&shot);
+        Py_SETREF(grad, array_of_tensor(grad));
     } else if (!tensor) {
         grad = (PyObject *)as_array(grad);
     }
@@ -214,7 +212,12 @@ static PyObject *run(Sweep *sweep, PyObject *args)
     PyObject *local[FEW], **grads = empty_grads(node->input_count, local);
     if (!grads)
         return NULL;
-    int status = run_rules(node, gradient, saved == Py_None ? NULL : saved, current_edges(sweep), grads);
+    bool on_tensors = sweep->on_tensors || node->distributed ||
+                      atomic_load(&as_tensor(gradient)->geometry)->distributed;
+    gradient = on_tensors ? Py_NewRef(gradient) : array_of_tensor(gradient);
+    saved = saved == Py_None ? NULL : saved;
+    int status = gradient ? run_rules(node, gradient, saved, current_edges(sweep), grads) : -1;
+    Py_XDECREF(gradient);
     PyObject *result = status < 0 ? NULL : PyList_New(node->input_count);
     for (uint32_t i = 0; i < node->input_count; i++) {
         if (result)

@@ -40,12 +40,7 @@ static PyObject *tensor_initialize(PyObject *self, PyObject *args)
 
 static PyObject *tensor_array(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    snapshot shot;
-    if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
-        return NULL;
-    PyObject *array = array_of(shot.storage, shot.geometry);
-    drop_snapshot(&shot);
-    return array;
+    return report_read(self) < 0 ? NULL : array_of_tensor(self);
 }
 
 static PyObject *tensor_export(PyObject *self, PyObject *writable)

@@ -196,4 +196,7 @@ def as_axes(axes: Iterable[int], ndim: int) -> list[int]:
     found = [as_count(axis, f"an axis of {ndim}", -ndim) for axis in axes]
     if any(axis >= ndim for axis in found):
         raise ValueError(f"an axis of {ndim} must be less than {ndim}, not {max(found)}")
-    return [axis % ndim for axis in found]
+    found = [axis % ndim for axis in found]
+    if len(set(found)) < len(found):
+        raise ValueError(f"dynamic_axes lists an axis twice: {found}")
+    return found

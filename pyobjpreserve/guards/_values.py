@@ -214,7 +214,7 @@ class _Array(_Equal):
     __slots__ = ()
 
     def __init__(self, array: NDArray[Any]) -> None:
-        super().__init__(np.array(array, copy.deepcopy(array.dtype), order="C"))
+        super().__init__(array.copy().view(copy.deepcopy(array.dtype)))
 
     def _fits(self, value: Any) -> bool:
         mine = self.copy
@@ -319,8 +319,12 @@ class _Members(_Container):
     def _match(self, value: Any, notes: Notes) -> bool:
         if type(value) is not self.cls() or len(value) != self.length:
             return False
-        if self.shared and (self, id(value)) in notes:
-            return True
+        # A miss is remembered too, since an enclosing set goes on to try its other guards.
+        if (self, id(value)) not in notes:
+            notes[self, id(value)] = value, self._pair_off(value, notes)
+        return bool(notes[self, id(value)][1])
+
+    def _pair_off(self, value: Any, notes: Notes) -> bool:
         left = {code: list(guards) for code, guards in self.by_hash.items()}
         for item in tuple(value):
             # The hash finds the guard at once, unless it is an address, as a NaN's is.
@@ -328,8 +332,6 @@ class _Members(_Container):
                 self._take(left, code, item, notes) for code in left
             ):
                 return False
-        if self.shared and not left:
-            notes[self, id(value)] = value
         return not left
 
     @staticmethod

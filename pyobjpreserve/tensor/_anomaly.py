@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import traceback
@@ -50,12 +49,9 @@ def forward_stack() -> traceback.StackSummary:
 def worst(values: Iterable[Any]) -> int:
     found = _FINITE
     for value in values:
-        if is_tensor(value) and value.has_data and value.dtype.kind in "fc":
-            array = value._array()
-            if not np.isfinite(array).all():
-                found = max(found, _NAN if np.isnan(array).any() else _INFINITE)
-        elif type(value) is float and not math.isfinite(value):
-            found = max(found, _NAN if math.isnan(value) else _INFINITE)
+        array = value._array() if is_tensor(value) and value.has_data else value
+        if isinstance(array, np.ndarray | np.generic | float) and not np.isfinite(array).all():
+            found = max(found, _NAN if np.isnan(array).any() else _INFINITE)
     return found
 
 

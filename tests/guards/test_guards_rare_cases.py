@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from pyobjpreserve.guards import ValueMatchGuard
+from pyobjpreserve.guards import ValueMatchGuard, guard_for
 
 
 def test_a_masked_array_is_compared_with_its_mask():
@@ -67,3 +67,8 @@ def test_a_child_does_not_wait_for_a_build_in_its_parent():
         [sys.executable, "-c", FORK_DURING_A_BUILD], capture_output=True, text=True
     )
     assert done.stdout == "2\n", done.stderr
+
+
+def test_an_axis_cannot_have_two_names():
+    with pytest.raises(ValueError, match="an axis twice"):
+        guard_for(np.ones((2, 2)), {0: "a", -2: "b"})
