@@ -54,11 +54,11 @@ def _loss(output: pt.Tensor) -> pt.Tensor:
     return output.square().mean()
 
 
-def _pinned(step: Callable[[], float]) -> tuple[float, float]:
+def _pinned(step: Callable[[], float], first_cpu: int = 0) -> tuple[float, float]:
     """Each rank's seconds include its wait for the other to start and to finish."""
     if hasattr(os, "sched_setaffinity"):
         cpus = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cpus[dist.get_rank() % len(cpus)]})
+        os.sched_setaffinity(0, {cpus[(first_cpu + dist.get_rank()) % len(cpus)]})
     start = time.perf_counter()
     loss = step()
     return time.perf_counter() - start, loss
@@ -68,17 +68,30 @@ def run(effort: Effort) -> Iterator[Row]:
     model = _Model()
     expected = model.serial(MICRO_BATCHES), model.take_gradients()
 
-    def seconds(step: Callable[[int], float], ranks: int) -> float:
-        results = dist.launch(partial(_pinned, partial(step, MICRO_BATCHES)), ranks)
+    def seconds(step: Callable[[int], float], ranks: int, first_cpu: int = 0) -> float:
+        results = dist.launch(partial(_pinned, partial(step, MICRO_BATCHES), first_cpu), ranks)
         np.testing.assert_allclose([loss for _, loss in results], expected[0], rtol=1e-5)
         np.testing.assert_allclose(model.take_gradients(), expected[1], rtol=1e-5, atol=1e-9)
         return max(taken for taken, _ in results)
 
+    twins = model, _Model()
+
+    def apart() -> float:
+        """The ceiling just now: each thread does half the work, and waits for nothing."""
+        half = partial(_pinned, lambda: twins[dist.get_rank()].serial(MICRO_BATCHES // 2))
+        taken = max(taken for taken, _ in dist.launch(half, 2))
+        for twin in twins:
+            twin.take_gradients()
+        return MICRO_BATCHES / taken
+
     sides: dict[str, Round] = {
-        "serial": lambda: MICRO_BATCHES / seconds(model.serial, 1),
+        "apart": apart,
+        # On each CPU in turn, as in scaling.py.
+        "serial": lambda: sum(MICRO_BATCHES / seconds(model.serial, 1, cpu) for cpu in (0, 1)) / 2,
         "pipelined": lambda: MICRO_BATCHES / seconds(model.pipelined, 2),
     }
     rates = interleave(sides, effort.rounds // 2 + 1)
+    yield Row("Two separate models, as a control", "serial", rates["apart"], rates["serial"], "/s")
     work = "Two pipeline stages: micro-batches"
     yield Row(work, "serial", rates["pipelined"], rates["serial"], "/s", at_least=1.5)
 

@@ -23,15 +23,15 @@ def _create() -> None:
 def _count() -> None:
     """Shares nothing, so it shows what two threads can gain on this machine just now."""
     for _ in range(200):
-        [].append(None)
+        [0].append(1)
 
 
-def _throughput(prepare: Prepare, threads: int, seconds: float) -> float:
+def _throughput(prepare: Prepare, cpus: tuple[int, ...], seconds: float) -> float:
     def work() -> float:
         step = prepare()
         step()
         ready.append(None)
-        while len(ready) < threads:
+        while len(ready) < len(cpus):
             time.sleep(0)
         start, done = time.perf_counter(), 0
         while (now := time.perf_counter()) < start + seconds:
@@ -40,7 +40,7 @@ def _throughput(prepare: Prepare, threads: int, seconds: float) -> float:
         return done / (now - start)
 
     ready: list[None] = []
-    return float(sum(race(*[work] * threads)))
+    return float(sum(race(*(work if cpu in cpus else float for cpu in (0, 1)))))
 
 
 def run(effort: Effort) -> Iterator[Row]:
@@ -59,7 +59,11 @@ def run(effort: Effort) -> Iterator[Row]:
         "three layers, shared parameters": (sharing, 1.6),
     }
     for work, (prepare, target) in cases.items():
-        sides = {str(n): partial(_throughput, prepare, n, 3 * effort.seconds) for n in (1, 2)}
-        figures = interleave(sides, effort.rounds)
-        label = f"Two threads: {work}"
-        yield Row(label, "one thread", figures["2"], figures["1"], "/s", at_least=target)
+        # One thread runs on each CPU in turn: on a shared host, the two are often not equally fast.
+        sides = {
+            name: partial(_throughput, prepare, cpus, 2 * effort.seconds)
+            for name, cpus in [("first", (0,)), ("both", (0, 1)), ("second", (1,))]
+        }
+        rates = interleave(sides, effort.rounds)
+        alone = [(a + b) / 2 for a, b in zip(rates["first"], rates["second"], strict=True)]
+        yield Row(f"Two threads: {work}", "one thread", rates["both"], alone, "/s", at_least=target)

@@ -50,7 +50,7 @@ def worst(values: Iterable[Any]) -> int:
     found = _FINITE
     for value in values:
         array = value._array() if is_tensor(value) and value.has_data else value
-        if isinstance(array, np.ndarray | np.generic | float) and not np.isfinite(array).all():
+        if isinstance(array, (np.ndarray, np.generic, float)) and not np.isfinite(array).all():
             found = max(found, _NAN if np.isnan(array).any() else _INFINITE)
     return found
 

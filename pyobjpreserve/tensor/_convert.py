@@ -64,7 +64,7 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
 def _check_depth(data: Any) -> None:
     """NumPy would take for ever to refuse a list that contains itself twice."""
     for _ in range(_MAX_DIMS + 1):
-        if not isinstance(data, list | tuple) or not data:
+        if not isinstance(data, (list, tuple)) or not data:
             return
         data = data[0]
     raise ValueError(f"the lists are nested more than {_MAX_DIMS} deep")
@@ -73,7 +73,7 @@ def _check_depth(data: Any) -> None:
 def _is_plain_python(data: Any, depth: int) -> bool:
     if type(data) in PYTHON_SCALARS:
         return True
-    if not isinstance(data, list | tuple):
+    if not isinstance(data, (list, tuple)):
         return False
     if depth == 1:
         return PYTHON_SCALARS.issuperset(map(type, data))
@@ -88,7 +88,7 @@ def as_operand(value: Any, partner: Any) -> Any:
     """A tensor, or a Python scalar if the partner is a tensor or will be one."""
     if type(value) in PYTHON_SCALARS or is_tensor(value):
         return value
-    if isinstance(value, list | tuple) and is_tensor(partner) and partner.dtype == np.float64:
+    if isinstance(value, (list, tuple)) and is_tensor(partner) and partner.dtype == np.float64:
         return adopt(as_array(value, np.result_type(as_array(value), np.float64)))
     return adopt(as_array(value))
 
@@ -134,7 +134,7 @@ def _index_item(item: Any) -> Any:
         bounds = (item.start, item.stop, item.step)
         return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
     array = np.array(values_of(item) if is_tensor(item) else item)
-    if array.size == 0 and isinstance(item, list | tuple | range):
+    if array.size == 0 and isinstance(item, (list, tuple, range)):
         return array.astype(np.intp)
     if array.dtype.kind not in "biu":
         raise IndexError(f"an index must be integers, booleans, slices, ... or None, not {item!r}")

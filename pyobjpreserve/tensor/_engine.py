@@ -93,19 +93,21 @@ def _tensor_list(value: Any, what: str) -> tuple[Tensor, ...]:
 def _gradient_list(given: Any, outputs: tuple[Tensor, ...]) -> Sequence[Any]:
     if given is None:
         return [None] * len(outputs)
-    grads = given if isinstance(given, list | tuple) else [given]
+    grads = given if isinstance(given, (list, tuple)) else [given]
     if len(grads) != len(outputs):
         raise ValueError(f"got {len(grads)} gradient(s) for {len(outputs)} output(s)")
     return grads
 
 
 def _seed(output: Tensor, given: Any) -> Any:
-    dtype = output.dtype if output.dtype.kind == "f" else _FLOAT32
-    if given is None:
-        ones = np.empty(output.shape, dtype)
-        ones.fill(1)
-        return ones
-    seed = given if is_tensor(given) else as_array(given, dtype)
+    seed = given
+    if not isinstance(given, TensorBase):
+        dtype = output.dtype if output.dtype.kind == "f" else _FLOAT32
+        if given is None:
+            ones = np.empty(output.shape, dtype)
+            ones.fill(1)
+            return ones
+        seed = as_array(given, dtype)
     if seed.shape != output.shape:
         raise ValueError(
             f"the gradient of {output.name} must have its shape {output.shape}, not {seed.shape}"

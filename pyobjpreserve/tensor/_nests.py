@@ -20,7 +20,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     pending = [value]
     while pending:
         item = pending.pop()
-        if not (is_tensor(item) or isinstance(item, list | tuple | dict)) or id(item) in seen:
+        if not (is_tensor(item) or isinstance(item, (list, tuple, dict))) or id(item) in seen:
             continue
         seen[id(item)] = item
         if is_tensor(item):
@@ -52,7 +52,7 @@ def flatten(
     """Take apart the lists and tuples that ``descend`` accepts; ``other`` sees what is left."""
     leaves: list[Tensor] = []
     extents: _Extents = {}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         _measure(value, what, descend, extents, 0)
     return _flatten(value, extents, other, leaves), leaves
 
@@ -71,7 +71,7 @@ def _measure(
         return known.setdefault(id(value), None)
     items, depth = len(value), 0
     for item in value if level <= MAX_DEPTH and items <= MAX_ITEMS else ():
-        if isinstance(item, list | tuple) and (
+        if isinstance(item, (list, tuple)) and (
             inner := _measure(item, what, descend, known, level + 1)
         ):
             items, depth = items + inner[0], max(depth, inner[1] + 1)

@@ -52,7 +52,7 @@ class Packed:
     def unpack(self, name: str, node: Node | None = None) -> Tensor:
         try:
             tensor = _native.call_with_grad(False, self.unpack_hook, self.value)
-            if not is_tensor(tensor) and not isinstance(tensor, np.ndarray | np.generic):
+            if not is_tensor(tensor) and not isinstance(tensor, (np.ndarray, np.generic)):
                 raise TypeError(f"an unpack hook must return a Tensor, not {type(tensor).__name__}")
             if self.kept is not None and tensor is self.value:
                 if node is None or node._node_op is not None:

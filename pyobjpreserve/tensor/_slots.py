@@ -60,7 +60,7 @@ def find_inputs(
         if is_tensor(value):
             inputs.append(value)
             slots.append(Slot(key, first, first + 1, None, 1))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             places = tuple(i for i, item in enumerate(value) if is_tensor(item))
             inputs += [value[i] for i in places]
             if places:
@@ -118,9 +118,9 @@ def input_gradients(ctx: PyLayerContext, returned: Any) -> list[Any]:
     """Check what ``backward`` returned, and give one gradient or None for each input."""
     shapes = ctx._edge_shapes
     slots = ctx._input_slots
-    values = list(returned) if isinstance(returned, list | tuple) else [returned]
+    values = list(returned) if isinstance(returned, (list, tuple)) else [returned]
     if slots is not None and len(slots) == 1 and slots[0].places is not None:
-        wrapped = len(values) == 1 and (values[0] is None or isinstance(values[0], list | tuple))
+        wrapped = len(values) == 1 and (values[0] is None or isinstance(values[0], (list, tuple)))
         values = values if wrapped else [values]
     count = len(shapes if slots is None else slots)
     if len(values) != count:
@@ -145,11 +145,11 @@ def _spread(ctx: PyLayerContext, slot: Slot, value: Any) -> list[Any]:
     if slot.places is None:
         return [value]
     count = len(slot.places)
-    if isinstance(value, list | tuple) and len(value) in (count, slot.length):
+    if isinstance(value, (list, tuple)) and len(value) in (count, slot.length):
         return list(value) if len(value) == count else [value[i] for i in slot.places]
     if value is None or all(shape is None for shape in ctx._edge_shapes[slot.first : slot.end]):
         return [None] * count
-    found = f"{len(value)}" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+    found = f"{len(value)}" if isinstance(value, (list, tuple)) else f"a {type(value).__name__}"
     raise _wrong(ctx, slot.first, f"{found}, but it needs a list of {count} gradient(s)", False)
 
 

@@ -85,7 +85,12 @@ def specimens():
         *(np.ma.array([1.0, 1.0]), np.ma.array([1.0, 1.0], mask=[0, 1]), np.ones(0), np.ones(())),
         *(np.timedelta64(1, "m"), np.timedelta64(60, "s"), np.array(["NaT"], "M8[s]")),
         *(np.array(["a"]), np.array(["b"]), np.array(["a" * 40], "T"), np.array(["b" * 40], "T")),
-        *({float("nan"), float("nan")}, {float("nan"), 2}, np.zeros(1, "f4,i1"), np.ones(1, "f4,i1")),
+        *(
+            {float("nan"), float("nan")},
+            {float("nan"), 2},
+            np.zeros(1, "f4,i1"),
+            np.ones(1, "f4,i1"),
+        ),
     ]
 
 
