@@ -23,11 +23,12 @@ def draw(rows: Sequence[Row]) -> str:
     ]
     for i, row in enumerate(shown):
         y, length = _TOP + i * _STEP, row.ratio * _UNIT
+        digits = 3 if row.ratio < 0.01 else 2
         label = escape(f"{row.work} ({row.against})")
         parts += [
             f'<text x="{_LEFT - 8}" y="{y + 13}" text-anchor="end">{label}</text>',
             f'<rect x="{_LEFT}" y="{y}" width="{length:.1f}" height="18" '
             f'fill="{_COLOURS[row.against]}"/>',
-            f'<text x="{_LEFT + length + 6:.1f}" y="{y + 13}">{row.ratio:.2f}</text>',
+            f'<text x="{_LEFT + length + 6:.1f}" y="{y + 13}">{row.ratio:.{digits}f}</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])
