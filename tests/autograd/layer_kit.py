@@ -1,10 +1,13 @@
 """Small layers and checks that the autograd tests share."""
 
+import functools
 import threading
 
 import numpy as np
 
 import pyobjpreserve.tensor as pt
+
+undo = []  # called after each test
 
 
 def leaf(*values, dtype="float64"):
@@ -23,7 +26,10 @@ def close(tensor, expected):
 
 def layer(forward, backward=None, name="Custom"):
     methods = {"forward": forward, "backward": backward}
-    return type(name, (pt.PyLayer,), {k: staticmethod(f) for k, f in methods.items() if f})
+    methods = {k: staticmethod(f) for k, f in methods.items() if f}
+    cls = type(name, (pt.PyLayer,), methods)
+    undo.extend(functools.partial(delattr, cls, method) for method in methods)
+    return cls
 
 
 def notes(error):

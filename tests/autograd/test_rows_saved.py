@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from layer_kit import Cube, Tanh, close, const, layer, leaf, on_thread, unchanged
+from layer_kit import Cube, Tanh, close, const, layer, leaf, on_thread, unchanged, undo
 
 import pyobjpreserve.tensor as pt
 from pyobjpreserve.testing import race
@@ -329,7 +329,9 @@ def capturing(route, w):
     if route == "closure":
         return lambda x: pt.sin(x * w) * w
     if route == "global":
-        return eval("lambda x: pt.sin(x * w) * w", {"pt": pt, "w": w})
+        namespace = {"pt": pt, "w": w}
+        undo.append(namespace.clear)
+        return eval("lambda x: pt.sin(x * w) * w", namespace)
     model = Model()
     model.weight = w
     return model

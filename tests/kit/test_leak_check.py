@@ -143,6 +143,9 @@ def test_unasked_the_plugin_loads_nothing(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.skipif(
+    sys.version_info < (3, 14) and "t" in sys.abiflags, reason="3.13t makes classes immortal"
+)
 def test_a_cycle_through_a_class_is_no_leak():
     def make():
         cls = type("Local", (po.Object,), {})
