@@ -74,7 +74,8 @@ class Copy:
         shutil.copy(done.stdout.strip(), self.folder / "pyobjpreserve" / name)
 
     def pytest(self, expression: str) -> subprocess.CompletedProcess[str]:
-        return self.python("-m", "pytest", "-qx", "tests/runtime", "-k", expression)
+        options = ["-qx", f"--basetemp={self.folder / 'scratch'}"]
+        return self.python("-m", "pytest", *options, "tests/runtime", "-k", expression)
 
     def stress(self, *scenarios: str) -> subprocess.CompletedProcess[str]:
         return self.python(

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from .checks import ROOT, WORK, Check, Failed, build, compiler, execute, fresh_folder
@@ -51,7 +52,9 @@ def build_copy() -> str:
 
 def run_tests() -> str:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", SELECTION]
-    run = execute(command, FOLDER, environment(), timeout=1200)
+    # A folder of its own: two pytests that exit together race to clean up the default one.
+    with tempfile.TemporaryDirectory() as scratch:
+        run = execute([*command, f"--basetemp={scratch}"], FOLDER, environment(), timeout=1200)
     reports = "".join(path.read_text(errors="replace") for path in sorted(FOLDER.glob("report.*")))
     if "ERROR: AddressSanitizer" in reports:
         raise Failed("AddressSanitizer made a report", f"{reports}\n{run.story}")

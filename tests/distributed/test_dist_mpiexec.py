@@ -13,6 +13,11 @@ import pytest
 HERE = Path(__file__).parent
 SHARED = [HERE / f"test_dist_{name}.py" for name in ("launch", "tensors", "ops", "pipeline")]
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+# With pytest's default folder, the ranks would race to delete the same old ones as they exit.
+PYTEST_IN_OWN_FOLDER = """
+import os, sys, pytest
+sys.exit(pytest.main([f"--basetemp={sys.argv[1]}/{os.getpid()}", *sys.argv[2:]]))
+"""
 
 pytestmark = [pytest.mark.thread_unsafe, pytest.mark.iterations(1)]
 needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec: pip install mpi4py mpich")
@@ -46,9 +51,9 @@ def python(ranks, *arguments, **variables):
 
 @needs_mpi
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_the_same_tests_pass_under_mpiexec(ranks, only_in_the_plain_run):
+def test_the_same_tests_pass_under_mpiexec(ranks, only_in_the_plain_run, tmp_path):
     options = ["-qx", "--tb=short", "-pno:cacheprovider", "-omarkers=iterations"]
-    job = python(ranks, "-m", "pytest", *options, *SHARED)
+    job = python(ranks, "-c", PYTEST_IN_OWN_FOLDER, tmp_path, *options, *SHARED)
     assert job.returncode == 0 and job.stdout.count(" passed") == ranks, job.stdout + job.stderr
 
 
