@@ -18,7 +18,7 @@ from stress.child import resident_mib
 from . import peers, workloads
 from .measure import Effort, Row
 
-LAYERS, SEGMENT, WIDTH, BUDGET_LAYERS = 32, 4, 128, 6.25  # in full: 16 MiB a layer, 100 MiB
+LAYERS, SEGMENT, WIDTH, BUDGET_LAYERS = 32, 4, 128, 8  # in full: 16 MiB a layer
 
 
 def _grow_chain(library: str, nodes: int) -> dict[str, float]:
@@ -61,7 +61,7 @@ def _peak(mode: str, batch: int, directory: str) -> tuple[float, Any]:
             h = pt.tanh(h @ weight)
         return h
 
-    offload = pt.offload_saved(directory, int(BUDGET_LAYERS * x.storage().nbytes))
+    offload = pt.offload_saved(directory, BUDGET_LAYERS * x.storage().nbytes)
     tracemalloc.start()
     with offload if mode == "offload" else contextlib.nullcontext():
         h = x

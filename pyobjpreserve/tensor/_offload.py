@@ -94,7 +94,7 @@ class offload_saved(saved_tensors_hooks):
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
         if exception[0] is None:
-            self._store.shrink()
+            self._store.shrink(self._store.budget)
 
 
 class _Store:
@@ -103,7 +103,7 @@ class _Store:
             raise ValueError(f"budget_bytes must not be negative, and {budget} is")
         self.directory, self.budget = directory, budget
         self.lock = threading.RLock()  # threads may share one offload_saved
-        self.resident = self.largest = 0
+        self.resident = 0
         self.freed: deque[int] = deque()  # finalizers run at any moment, so they only append
         self.known: weakref.WeakValueDictionary[tuple[int, int], _Saved]
         self.known = weakref.WeakValueDictionary()
@@ -124,27 +124,27 @@ class _Store:
             if saved is None or saved.place is not storage:
                 saved = self.known[key] = _Saved(storage, key[1], self.freed)
                 self.resident += saved.nbytes
-                self.largest = max(self.largest, saved.nbytes)
                 self.untried.append(weakref.ref(saved))
-            self.shrink()
+            # The next activation is in memory before it is saved, so its room is made now.
+            self.shrink(self.budget - saved.nbytes)
         return form, saved
 
-    def over_budget(self) -> bool:
+    def exceeds(self, limit: int) -> bool:
         while self.freed:
             self.resident -= self.freed.popleft()
-        return self.resident > self.budget
+        return self.resident > limit
 
-    def shrink(self) -> None:
+    def shrink(self, limit: int) -> None:
         with self.lock:
             while self.untried and self.untried[0]() is None:
                 self.untried.popleft()
             for end in (-1, 0):
                 for _ in range(min(_RETRIES, len(self.in_use))):
-                    if self.over_budget() and self.evict(self.in_use[end]()):
+                    if self.exceeds(limit) and self.evict(self.in_use[end]()):
                         del self.in_use[end]
                     else:
                         self.in_use.rotate(1 if end else -1)
-            while self.untried and self.over_budget():
+            while self.untried and self.exceeds(limit):
                 if not self.evict(self.untried[0]()):
                     self.in_use.append(self.untried[0])
                 self.untried.popleft()

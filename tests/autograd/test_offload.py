@@ -53,15 +53,15 @@ def slope(length):
     return pt.grad(chain(x, length), x)[0].tolist()
 
 
-@pytest.mark.parametrize("kept", [0, 3, 12])
-def test_the_budget_holds_and_the_newest_stay(root, kept):
+@pytest.mark.parametrize(("budget", "kept"), [(0, 0), (3, 2), (12, 11), (13, 12)])
+def test_the_budget_holds_with_room_for_the_next_and_the_newest_stay(root, budget, kept):
     x, storages = parameter(), []
 
     def watch(tensor):
         storages.append(weakref.ref(tensor.storage()))
-        assert sum(storage() is not None for storage in storages) <= kept + 2
+        assert sum(storage() is not None for storage in storages) <= max(budget - 1, 2)
 
-    with pt.offload_saved(root, kept * SIZE):
+    with pt.offload_saved(root, budget * SIZE):
         loss = chain(x, 12, watch)
     assert [storage() is not None for storage in storages] == [False] * (12 - kept) + [True] * kept
     assert pt.grad(loss, x, retain_graph=True)[0].tolist() == slope(12)
