@@ -37,6 +37,10 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return found.newbyteorder("=")
 
 
+def dtype_or_default(dtype: DTypeLike | None) -> np.dtype[Any]:
+    return as_dtype("float32" if dtype is None else dtype)
+
+
 def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """A new array of the data. Python floats give float32; arrays keep their dtype."""
     if isinstance(data, np.ma.MaskedArray):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._convert import as_array, as_dtype, as_integers, as_tensor
+from ._convert import as_array, as_dtype, as_integers, as_tensor, dtype_or_default
 from ._native import adopt, adopt_view
 from ._tensor import Storage, Tensor
 
@@ -48,18 +48,14 @@ def from_dlpack(source: Any) -> Tensor:
     return from_numpy(np.from_dlpack(source))
 
 
-def _dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
-    return as_dtype("float32" if dtype is None else dtype)
-
-
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
     """Zeros, in float32 by default."""
-    return adopt(np.zeros(as_integers(shape, "shape"), _dtype(dtype)))
+    return adopt(np.zeros(as_integers(shape, "shape"), dtype_or_default(dtype)))
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:
     """Ones, in float32 by default."""
-    return adopt(np.ones(as_integers(shape, "shape"), _dtype(dtype)))
+    return adopt(np.ones(as_integers(shape, "shape"), dtype_or_default(dtype)))
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:

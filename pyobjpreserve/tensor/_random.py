@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._convert import as_dtype, as_integers, as_tensor
+from ._convert import as_integers, as_tensor, dtype_or_default
 from ._native import adopt
 from ._rules import WHERE
 
@@ -88,7 +88,7 @@ def drawing_from(start: Any) -> Iterator[None]:
 
 
 def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], Any]:
-    wanted = as_dtype("float32" if dtype is None else dtype)
+    wanted = dtype_or_default(dtype)
     if wanted.kind != "f":
         raise TypeError(f"random tensors need a floating-point dtype, not {wanted}")
     return as_integers(shape, "shape"), wanted, np.float32 if wanted.itemsize <= 4 else np.float64
