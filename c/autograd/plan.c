@@ -7,19 +7,6 @@
  * Input edges never change, so the roots' references keep the whole plan alive. */
 #include "autograd.h"
 
-static bool grow(void **items, size_t *capacity, size_t used, size_t more, size_t item_size)
-{
-    if (used + more <= *capacity)
-        return true;
-    size_t larger = 2 * used + more + 16;
-    void *block = larger < NO_VERTEX ? realloc(*items, larger * item_size) : NULL;
-    if (block) {
-        *items = block;
-        *capacity = larger;
-    }
-    return block;
-}
-
 static uint32_t *table_slot(const plan *graph, const pobj_object *object)
 {
     size_t mask = graph->table_size - 1, i = ((uintptr_t)object * 0x9E3779B97F4A7C15u >> 32) & mask;
@@ -63,7 +50,7 @@ static uint32_t add_vertex(plan *graph, pobj_object *object)
         return NO_VERTEX;
     uint32_t *slot = table_slot(graph, object);
     if (*slot == NO_VERTEX && graph->slot_count < NO_VERTEX - MAX_OUTPUTS &&
-        grow((void **)&graph->vertices, &graph->capacity, graph->size, 1, sizeof(vertex))) {
+        pobj_reserve((void **)&graph->vertices, &graph->capacity, graph->size, 1, sizeof(vertex))) {
         *slot = (uint32_t)graph->size++;
         graph->vertices[*slot] = (vertex){.object = object, .first_slot = (uint32_t)graph->slot_count};
         graph->slot_count += node_at(graph, *slot) ? node_at(graph, *slot)->output_count : 1;
@@ -78,8 +65,8 @@ static bool discover(plan *graph)
         graph->vertices[i].first_edge = (uint32_t)graph->edge_count;
         if (!node)
             continue;
-        if (!grow((void **)&graph->edges, &graph->edge_capacity, graph->edge_count, node->input_count,
-                  sizeof *graph->edges))
+        if (!pobj_reserve((void **)&graph->edges, &graph->edge_capacity, graph->edge_count,
+                          node->input_count, sizeof *graph->edges))
             return false;
         for (uint32_t j = 0; j < node->input_count; j++) {
             pobj_object *target = pobj_target(node->inputs[j].target);
@@ -206,7 +193,8 @@ int make_plan(plan *graph, const origin *roots, size_t root_count, PyObject *wan
     bool ok = true;
     for (size_t i = 0; i < root_count && ok; i++)
         ok = !roots[i].target || add_vertex(graph, roots[i].target) != NO_VERTEX;
-    if (!ok || !discover(graph) || !sort(graph) || !(graph->marks = calloc(graph->slot_count + 1, 1))) {
+    if (!ok || !discover(graph) || !sort(graph) ||
+        !(graph->marks = pobj_alloc_zeroed(graph->slot_count + 1, 1))) {
         PyErr_NoMemory();
         return -1;
     }

@@ -123,7 +123,8 @@ static int pass_on(Sweep *sweep, PyObject **grads, int status)
 
 static PyObject **empty_grads(uint32_t count, PyObject **local)
 {
-    PyObject **grads = count <= FEW ? memset(local, 0, FEW * sizeof *local) : calloc(count, sizeof *grads);
+    PyObject **grads = count <= FEW ? memset(local, 0, FEW * sizeof *local)
+                                    : pobj_alloc_zeroed(count, sizeof *grads);
     return grads ? grads : (PyObject **)PyErr_NoMemory();
 }
 
@@ -318,7 +319,7 @@ static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *bl
     }
     if (make_plan(&sweep->graph, sweep->roots, count, wanted, blocked) < 0)
         return -1;
-    if (!(sweep->slots = calloc(sweep->graph.slot_count + 1, sizeof(PyObject *))))
+    if (!(sweep->slots = pobj_alloc_zeroed(sweep->graph.slot_count + 1, sizeof(PyObject *))))
         PyErr_NoMemory();
     return sweep->slots ? 0 : -1;
 }

@@ -175,6 +175,28 @@ void pobj_weak_copy(pobj_object *object);
 
 static inline void *pobj_alloc(size_t size) { return POBJ_ALLOCATION_FAILS() ? NULL : malloc(size); }
 
+static inline void *pobj_alloc_zeroed(size_t count, size_t size)
+{
+    return POBJ_ALLOCATION_FAILS() ? NULL : calloc(count, size);
+}
+
+/* Makes room for more items in a malloc'd array whose indexes fit in 32 bits. On failure the array
+ * is as it was. */
+static inline bool pobj_reserve(void **items, size_t *capacity, size_t used, size_t more,
+                                size_t item_size)
+{
+    if (used + more <= *capacity)
+        return true;
+    size_t larger = 2 * used + more + 16;
+    void *block =
+        larger >= UINT32_MAX || POBJ_ALLOCATION_FAILS() ? NULL : realloc(*items, larger * item_size);
+    if (block) {
+        *items = block;
+        *capacity = larger;
+    }
+    return block;
+}
+
 /* A zeroed object of size bytes that no other thread can see yet, so that plain writes can fill it
  * in. It must go to pobj_publish, or free(). */
 pobj_object *pobj_allocate(const pobj_type *type, size_t size);

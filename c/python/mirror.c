@@ -98,25 +98,10 @@ static PyTypeObject Proxy_Type = PROXY_TYPE(0), AskableProxy_Type = PROXY_TYPE(P
 
 /* ---- Step 1: the walk ---- */
 
-static bool reserve(void **items, size_t *capacity, size_t used, size_t more, size_t item_size)
-{
-    if (used + more <= *capacity)
-        return true;
-    size_t larger = 2 * used + more;
-    void *block = larger < UINT32_MAX ? pobj_alloc(larger * item_size) : NULL;
-    if (!block)
-        return false;
-    if (used)
-        memcpy(block, *items, used * item_size);
-    free(*items);
-    *items = block;
-    *capacity = larger;
-    return true;
-}
-
 static bool reserve_entries(size_t more)
 {
-    return reserve((void **)&current.entries, &current.capacity, current.size, more, sizeof(entry));
+    return pobj_reserve((void **)&current.entries, &current.capacity, current.size, more,
+                        sizeof(entry));
 }
 
 /* Takes over a reference. A touch from before this moment shows in the count instead. */
@@ -159,8 +144,9 @@ static bool follow_edges(size_t index)
     size_t count = 0, before = current.edge_count;
     pobj_lock_take(&object->lock);
     pobj_visit(object, count_edge, &count);
-    bool fits = reserve_entries(count) && reserve((void **)&current.edges, &current.edge_capacity,
-                                                  before, count, sizeof *current.edges);
+    bool fits = reserve_entries(count) &&
+                pobj_reserve((void **)&current.edges, &current.edge_capacity, before, count,
+                             sizeof *current.edges);
     if (fits && count)
         pobj_visit(object, follow_edge, NULL);
     pobj_lock_drop(&object->lock);

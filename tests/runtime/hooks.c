@@ -73,17 +73,18 @@ static void plain_free(void *context, void *block)
     real->free(real->ctx, block);
 }
 
-/* failing(n, function, args) calls it with the nth allocation failing. Returns whether there were
- * that many, and the result or the exception. The process must have one thread. */
+/* failing(n, function, args, in_python=True) calls it with the nth allocation failing. Returns
+ * whether there were that many, and the result or the exception. The process must have one thread. */
 static PyObject *failing(PyObject *Py_UNUSED(module), PyObject *args)
 {
     static const PyMemAllocatorDomain domains[] = {PYMEM_DOMAIN_MEM, PYMEM_DOMAIN_OBJ};
     PyMemAllocatorEx real[2];
     PyObject *function, *arguments;
     long nth;
-    if (!PyArg_ParseTuple(args, "lOO!", &nth, &function, &PyTuple_Type, &arguments))
+    int in_python = 1;
+    if (!PyArg_ParseTuple(args, "lOO!|p", &nth, &function, &PyTuple_Type, &arguments, &in_python))
         return NULL;
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; in_python && i < 2; i++) {
         PyMem_GetAllocator(domains[i], &real[i]);
         PyMem_SetAllocator(domains[i], &(PyMemAllocatorEx){&real[i], faulty_malloc, faulty_calloc,
                                                            faulty_realloc, plain_free});
@@ -92,7 +93,7 @@ static PyObject *failing(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *result = PyObject_Call(function, arguments, NULL);
     bool fired = countdown == 0;
     countdown = 0;
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; in_python && i < 2; i++)
         PyMem_SetAllocator(domains[i], &real[i]);
     return Py_BuildValue("NN", PyBool_FromLong(fired), result ? result : PyErr_GetRaisedException());
 }
