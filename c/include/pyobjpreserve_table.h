@@ -58,8 +58,21 @@ typedef struct pobj_table {
 /* Weak and hidden: all files of one module share it, and no other module sees it. */
 __attribute__((weak, visibility("hidden"))) const pobj_table *pobj_table_ = NULL;
 
+static inline const pobj_table *pobj_imported_(const char *function)
+{
+    if (__builtin_expect(!pobj_table_, 0)) {
+        fprintf(stderr, "pyobjpreserve: %s() was called before this module's pobj_import()\n",
+                function);
+        abort();
+    }
+    return pobj_table_;
+}
+
 #define POBJ_FORWARD_(result, how, name, parameters, arguments)                                    \
-    static inline result pobj_##name parameters { how pobj_table_->fn_##name arguments; }
+    static inline result pobj_##name parameters                                                    \
+    {                                                                                              \
+        how pobj_imported_(__func__)->fn_##name arguments;                                         \
+    }
 POBJ_FUNCTIONS_(POBJ_FORWARD_)
 #undef POBJ_FORWARD_
 

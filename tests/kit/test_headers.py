@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,16 @@ def test_headers_compile(compile_source, tmp_path, suffix, header, before, after
     # Python.h defines this itself, but too late if it does not come first.
     feature = ["-D_GNU_SOURCE"] if after and suffix == ".c" else []
     compile_source(source, "-fsyntax-only", "-pedantic", "-Wshadow", "-Wconversion", *feature)
+
+
+@compiles
+def test_a_call_before_the_import_aborts_with_its_name(compile_source, tmp_path):
+    source, program = tmp_path / "early.c", tmp_path / "early"
+    source.write_text("#include <pyobjpreserve.h>\nint main(void) { return !pobj_list_new(); }\n")
+    compile_source(source, "-o", program)
+    done = subprocess.run([program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == -signal.SIGABRT
+    assert "pobj_list_new() was called before this module's pobj_import()" in done.stderr
 
 
 def test_the_table_only_grows():
