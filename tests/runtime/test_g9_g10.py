@@ -7,7 +7,7 @@ import threading
 import warnings
 
 from isolation import in_fork, isolated
-from specimens import Mortal, Node, eventually
+from specimens import Mortal, Node, eventually, is_whole, once_mirrored, ring
 
 import pyobjpreserve as po
 from stress.native import CNode, attached, borrow, downgrade, foreign, take, unwrap
@@ -83,6 +83,29 @@ def test_g9_a_child_does_not_wait_for_its_parents_drain_thread():
 
     in_fork(child)
     leave.set()
+
+
+@isolated()
+def test_g9_a_child_forked_during_another_threads_collection_works():
+    entered, leave = threading.Event(), threading.Event()
+    first = ring()
+    weak = po.WeakRef(first)
+
+    def child():
+        assert weak.lock() is first
+        assert is_whole(first)
+        assert po.counts(first).strong == 2
+        before = po.live_count()
+        Node().child = Node()
+        assert po.live_count() == before
+
+    with once_mirrored(lambda: (entered.set(), leave.wait())):
+        collector = threading.Thread(target=gc.collect)
+        collector.start()
+        entered.wait()
+        in_fork(child)
+        leave.set()
+        collector.join()
 
 
 @isolated()
