@@ -48,7 +48,9 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     shot->geometry = atomic_load(&tensor->geometry);
 
     pobj_lock_take(&tensor->head.lock);
-    pobj_storage *storage = shot->storage = (pobj_storage *)pobj_target(pobj_edge_copy(tensor->storage));
+    pobj_field data = tensor->storage;
+    POBJ_PAUSE("snapshot: read");
+    pobj_storage *storage = shot->storage = (pobj_storage *)pobj_target(pobj_edge_copy(data));
     bool has_history = pobj_target(tensor->grad_fn), tracked = tensor->requires_grad;
     if ((wants & WITH_ORIGIN) && tracked && has_history)
         shot->from = (origin){pobj_target(pobj_edge_copy(tensor->grad_fn)), tensor->output_index};

@@ -74,6 +74,14 @@ static pobj_object *new_storage(size_t size)
     return storage;
 }
 
+/* The storage that a view of the tensor holds, or NULL. */
+static pobj_object *read_tensor(pobj_object *tensor)
+{
+    pobj_tensor_view view;
+    pobj_tensor_read(tensor, &view);
+    return view.storage;
+}
+
 /* A wrapperless chain of nodes, or of lists. */
 static pobj_object *new_chain(intptr_t length, intptr_t of_lists)
 {
@@ -198,6 +206,7 @@ static intptr_t upgrade_next(pobj_object *list, intptr_t steps)
     X(list_clear, pobj_list_clear(a))                                                              \
     X(storage_new, new_storage((size_t)m))                                                         \
     X(tensor_new, pobj_tensor_new(a, POBJ_UINT8, 1, &(int64_t){n}, NULL, 0))                       \
+    X(tensor_read, read_tensor(a))                                                                 \
     X(buffers_freed, buffers_freed)                                                                \
     X(lock_and_unlock, (pthread_mutex_lock(&mutex), pthread_mutex_unlock(&mutex)))                 \
     X(retain_and_release, (pobj_retain(a), pobj_release(a), 0))                                    \

@@ -15,6 +15,7 @@ import numpy as np
 import pyobjpreserve.tensor as pt
 from pyobjpreserve.testing import race
 
+from ..native import take, unwrap, wrap
 from ..scenario import Run, scenario
 
 WIDTH = 8
@@ -265,16 +266,17 @@ def autograd_handover(run: Run) -> None:
             loss = pt.recompute(pt.multiply, y, w)
             h.number = number  # type: ignore[attr-defined]
             y.grad_fn.cycle = loss  # only the collector can free this graph
-            made.put((number, weakref.ref(h), weakref.ref(y), loss))
+            made.put((number, weakref.ref(h), weakref.ref(y), unwrap(loss)))  # held by C
 
     def release() -> None:
         for job in iter(made.get, None):
-            for tensor in (job[1](), job[2](), job[3]):
+            for tensor in (job[1](), job[2](), wrap(job[3])):
                 tensor.release_data()
             released.put(job)
 
     def backward() -> None:
-        for number, h, y, loss in iter(released.get, None):
+        for number, h, y, pointer in iter(released.get, None):
+            loss = take(pointer)
             assert y().grad_fn.cycle is loss and h().number == number and not h().has_data
             loss.backward()
             room.release()

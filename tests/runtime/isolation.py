@@ -12,6 +12,7 @@ import importlib.util
 import os
 import runpy
 import signal
+import site
 import subprocess
 import sys
 import warnings
@@ -104,6 +105,14 @@ def main(module, name, index, library):
         po.drain()
         gc.collect()
         assert po.live_count() == before, f"{po.live_count() - before} native objects leaked"
+
+
+def tensors():
+    """pyobjpreserve.tensor, for a child."""
+    site.main()
+    import pyobjpreserve.tensor
+
+    return pyobjpreserve.tensor
 
 
 @contextlib.contextmanager

@@ -2,19 +2,11 @@
 
 import gc
 import itertools
-import site
 
-from isolation import isolated
+from isolation import isolated, tensors
 from pauses import hooks
 
 import pyobjpreserve as po
-
-
-def tensors():
-    site.main()  # the child starts without site-packages
-    import pyobjpreserve.tensor
-
-    return pyobjpreserve.tensor
 
 
 def model(pt):

@@ -1,0 +1,44 @@
+"""release_data() while a reader has seen the storage and has not yet counted its reference."""
+
+import threading
+
+from isolation import isolated, tensors
+from pauses import Paused
+
+from stress.native import attached, borrow, foreign, take
+
+
+def tensor_over_a_c_buffer():
+    tensors()
+    storage = attached.storage_new(4)
+    tensor = take(attached.tensor_new(storage, 4))
+    attached.release(storage)
+    return tensor
+
+
+def release_during(read, tensor):
+    """Return what the paused read gives, once both it and the release have finished."""
+    release = threading.Thread(target=tensor.release_data)
+    release.start()
+    release.join(0.2)
+    assert attached.buffers_freed() == 0
+    outcome = read.finish()
+    release.join()
+    assert not tensor.has_data
+    return outcome
+
+
+@isolated(hooks=True)
+def test_release_data_waits_for_a_read_from_c():
+    tensor = tensor_over_a_c_buffer()
+    storage = release_during(Paused("load: read", foreign.tensor_read, borrow(tensor)), tensor)
+    assert (attached.strong(storage), attached.buffers_freed()) == (1, 0)
+    attached.release(storage)
+    assert attached.buffers_freed() == 1
+
+
+@isolated(hooks=True)
+def test_release_data_waits_for_an_op():
+    tensor = tensor_over_a_c_buffer()
+    result = release_during(Paused("snapshot: read", lambda: tensor + 1), tensor)
+    assert (result.tolist(), attached.buffers_freed()) == ([1, 1, 1, 1], 1)
