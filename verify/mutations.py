@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-COPIED = ("c", "pyobjpreserve", "stress", "tests/runtime")
+COPIED = ("c", "pyobjpreserve", "stress", "tests")
 HANG_SECONDS = 25  # more than any test waits by itself
 TESTS_FAILED = 1  # the exit status of pytest and of stress; a crash of pytest itself is negative
 
@@ -27,7 +27,8 @@ class Mutation:
     file: str
     old: str
     new: str
-    tests: list[str]  # pytest -k expressions
+    tests: list[str] = field(default_factory=list)  # pytest -k expressions
+    folder: str = "runtime"  # the one in tests/ that they choose from
     scenarios: list[str] = field(default_factory=list)  # of the stress suite
     python: str = ""  # the one version on which the protection matters
 
@@ -53,7 +54,6 @@ class Copy:
                 ROOT / part, folder / part, ignore=shutil.ignore_patterns("_runtime*.so")
             )
         shutil.copy(ROOT / "pyproject.toml", folder)
-        shutil.copy(ROOT / "tests" / "conftest.py", folder / "tests")
 
     def python(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -73,14 +73,27 @@ class Copy:
         name = f"_runtime{sysconfig.get_config_var('EXT_SUFFIX')}"
         shutil.copy(done.stdout.strip(), self.folder / "pyobjpreserve" / name)
 
-    def pytest(self, expression: str) -> subprocess.CompletedProcess[str]:
+    def pytest(self, folder: str, expression: str) -> subprocess.CompletedProcess[str]:
         options = ["-qx", f"--basetemp={self.folder / 'scratch'}"]
-        return self.python("-m", "pytest", *options, "tests/runtime", "-k", expression)
+        return self.python("-m", "pytest", *options, f"tests/{folder}", "-k", expression)
 
     def stress(self, *scenarios: str) -> subprocess.CompletedProcess[str]:
         return self.python(
             "-m", "stress", *scenarios, "--timeout", str(HANG_SECONDS), "--seconds", "3"
         )
+
+    def check_unchanged(self, mutations: list[Mutation]) -> None:
+        """A failure means something only if the same test passes with the protection."""
+        self.build()
+        runs = []
+        for folder in sorted({each.folder for each in mutations if each.tests}):
+            tests = [test for each in mutations if each.folder == folder for test in each.tests]
+            runs.append(self.pytest(folder, " or ".join(f"({test})" for test in tests)))
+        if scenarios := sorted({name for each in mutations for name in each.scenarios}):
+            runs.append(self.stress(*scenarios))
+        for run in runs:
+            if run.returncode:
+                raise SystemExit(f"{run.stdout}{run.stderr}\nThe tests fail with no mutation.")
 
     def survivors(self, mutation: Mutation) -> list[str]:
         """Return the named tests and scenarios that did not notice."""
@@ -89,7 +102,9 @@ class Copy:
         path.write_text(mutation.applied_to(source), encoding="utf-8")
         try:
             self.build()
-            statuses = {test: self.pytest(test).returncode for test in mutation.tests}
+            statuses = {
+                test: self.pytest(mutation.folder, test).returncode for test in mutation.tests
+            }
             statuses |= {name: self.stress(name).returncode for name in mutation.scenarios}
         finally:
             path.write_text(source, encoding="utf-8")
@@ -108,15 +123,7 @@ def main() -> int:
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         copy = Copy(Path(folder).resolve())
-        copy.build()
-        baseline = copy.pytest(" or ".join(f"({test})" for each in chosen for test in each.tests))
-        scenarios = [name for each in chosen for name in each.scenarios]
-        if scenarios and not baseline.returncode:
-            baseline = copy.stress(*scenarios)
-        if baseline.returncode:
-            raise SystemExit(
-                f"{baseline.stdout}{baseline.stderr}\nThe tests fail with no mutation."
-            )
+        copy.check_unchanged(chosen)
         for mutation in chosen:
             survivors = copy.survivors(mutation)
             missed += bool(survivors)
