@@ -3,6 +3,7 @@
 import argparse
 import platform
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,8 @@ def main() -> None:
     rows = []
     for name, run in TABLES.items():
         for row in run(QUICK if options.quick else FULL) if name in parts else ():
+            if options.quick:  # the targets are for the full sizes
+                row = replace(row, at_most=None, at_least=None)
             print(row, flush=True)
             rows.append(row)
     print("The GIL was", "on" if sys._is_gil_enabled() else "off")
