@@ -192,10 +192,14 @@ class _Step:
         tracked, parcel = self.link.receive(peer)
         grads += [None] * len(parcel)
 
+        def deliver(i: int, grad: Tensor) -> None:
+            earlier = grads[i]  # from a backward pass that the stage ran itself
+            grads[i] = grad if earlier is None else earlier + grad
+
         def start(i: int, tensor: Any) -> Any:
             if not tracked[i]:
                 return tensor.detach()
-            return Received.apply(self.anchor, tensor.detach, lambda g: grads.__setitem__(i, g))
+            return Received.apply(self.anchor, tensor.detach, lambda g: deliver(i, g))
 
         return tuple(start(i, tensor) for i, tensor in enumerate(parcel))
 

@@ -235,3 +235,18 @@ def test_bad_input_is_named(size, stage, loss_fn, inputs, targets, kind, message
         on_ranks(size)(
             lambda: dist.Pipeline([stage] * size, loss_fn).forward_backward(inputs, targets)
         )
+
+
+@each_size
+def test_a_stage_may_run_backward_on_a_loss_of_its_own(size):
+    def with_own_loss(x):
+        (x * 10).sum().backward(retain_graph=True)
+        return x
+
+    @on_ranks(size)
+    def _():
+        w = pt.to_tensor(2.0, stop_gradient=False)
+        stages = [lambda x: x * w, *[with_own_loss] * (size - 1)]
+        dist.Pipeline(stages, pt.sum).forward_backward([pt.ones([1])])
+        if dist.get_rank() == 0:
+            assert w.grad.item() == 1 + 10 * (size - 1)
