@@ -14,7 +14,7 @@ from ..tensor._native import Op, adopt_view
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE, Placement, Shard
 from ._plans import Labels, Plan, plan_for
-from ._rank import check_owner
+from ._rank import check_owner, running
 from ._shards import Spread, collect, move
 
 # For each mesh axis: the label that it cuts, or what it does to all the operands and the result.
@@ -65,9 +65,30 @@ def compute(home: Spread, op: Op, args: tuple[Any, ...]) -> Tensor:
         if plan.shape_argument is not None:
             local[plan.shape_argument] = result.local_shape
         array = np.asarray(_forward(op, local, spreads, choice))
-    if viewed is not None and np.may_share_memory(array, viewed._array()):
+    if viewed is None:
+        return adopt_shard(array, result)
+    is_view = np.may_share_memory(array, viewed._array())
+    if op is rules.RESHAPE and _any_copied(cast(Plan, plan), spreads[0], array, is_view):
+        return adopt_shard(array.copy() if is_view else array, result)
+    if is_view:
         return adopt_view(array, viewed.storage())._alias(None, False, cast(Any, result))
     return adopt_shard(array, result)
+
+
+def _any_copied(plan: Plan, source: Spread, array: Array, is_view: bool) -> bool:
+    """Whether a reshape copied on some rank, so that a write through a view would be a partial one.
+
+    Ranks differ only if axes merge, and a last shard of length 1 hides an axis that lies between
+    them in memory.
+    """
+    labels = plan.operands[0]
+    copied = np.asarray(array.size > 0 and not is_view)
+    merging = sum(n > 1 for n, label in zip(source.shape, labels, strict=True) if label is None)
+    if merging > 1 and running.link is not None:
+        for mesh_axis, placement in enumerate(source.placements):
+            if isinstance(placement, Shard) and source.ends_in_one(mesh_axis, placement.axis):
+                copied = np.asarray(np.any(collect(copied, source, mesh_axis, "reshape")))
+    return bool(copied)
 
 
 def adopt_shard(array: Array, spread: Any) -> Tensor:

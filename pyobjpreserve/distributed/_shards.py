@@ -45,10 +45,17 @@ class Spread:
 
     def chunk(self, mesh_axis: int, axis: int) -> slice:
         assert self.position is not None
-        length = self.shape[axis]
-        step = -(-length // self.mesh.shape[mesh_axis])
+        length, step = self.shape[axis], self._step(mesh_axis, axis)
         start = self.position[mesh_axis] * step
         return slice(min(start, length), min(start + step, length))
+
+    def ends_in_one(self, mesh_axis: int, axis: int) -> bool:
+        """Whether longer chunks are followed by one of length 1."""
+        step = self._step(mesh_axis, axis)
+        return step > 1 and self.shape[axis] % step == 1
+
+    def _step(self, mesh_axis: int, axis: int) -> int:
+        return -(-self.shape[axis] // self.mesh.shape[mesh_axis])
 
     def placed(self, placements: Sequence[Placement], shape: Shape | None = None) -> Self:
         shape = self.shape if shape is None else shape

@@ -301,3 +301,24 @@ def test_replicas_share_a_dropout_mask_whatever_their_seeds(mesh):
         return pt.dropout(dist.shard_tensor(np.ones(64), mesh, [])).local_value().tolist()
 
     assert set(replicas[0]) == {0, 2} and replicas == [replicas[0]] * len(replicas)
+
+
+@each_size
+def test_a_reshape_is_a_view_on_all_ranks_or_on_none(size):
+    """The last shard has one row, which NumPy can reshape without the copy that the others need."""
+    rows = 2 * size - 1
+
+    def bump(x, before):
+        x = before(x)
+        x.reshape(rows, 4).add_(1)
+        return x.numpy()
+
+    @on_ranks(size)
+    def _():
+        for shape, axis, before in [
+            ((2, rows, 2), 1, lambda x: x.transpose([1, 0, 2])),
+            ((2, rows, 2), 1, lambda x: x.transpose([1, 0, 2]).exp()),
+            ((rows, 2, 2), 0, lambda x: x),
+        ]:
+            x = dist.shard_tensor(np.zeros(shape), ProcessMesh(range(size)), [Shard(axis)])
+            assert_same(bump(x, before), bump(pt.zeros(shape, "float64"), before))
