@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import numbers
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..tensor import _random
-from ._link import AnotherRankFailed, Link, Outcome
+from ._link import AnotherRankFailed, Link, Outcome, add_note
 from ._mpi import run_on_mpi
 from ._rank import UNDER_MPI, running
 from ._threads import run_on_threads
@@ -54,18 +55,21 @@ def launch[T](fn: Callable[[], T], ranks: int, *, timeout: float = 300.0) -> lis
 
 def _run_rank(fn: Callable[[], Any], draws: Any, link: Link) -> Outcome:
     running.link = link
+    # No exception passes through the stack, because contextlib would assign to its __traceback__.
+    stack = contextlib.ExitStack()
     try:
         if UNDER_MPI:
             draws = link.exchange(tuple(range(link.size)), "the start of launch()", draws)[0]
         # One stream for all, so that a random plain tensor is a replicated one. An empty context
         # gives threads and processes the same grad mode and hooks, whatever the caller's are.
-        with _random.drawing_from(draws):
-            return Outcome((contextvars.Context().run(fn), _random.position()))
+        stack.enter_context(_random.drawing_from(draws))
+        return Outcome((contextvars.Context().run(fn), _random.position()))
     except AnotherRankFailed:
         return Outcome(None, RuntimeError("launch() was interrupted"), True)
     except BaseException as error:
         return Outcome(None, error, link.interrupted)
     finally:
+        stack.close()
         running.link = None
 
 
@@ -81,7 +85,7 @@ def _next_position(ends: list[Any]) -> Any:
 def _first_cause(outcomes: dict[int, Outcome], size: int) -> BaseException:
     failures = {(o.is_consequence, r): o.error for r, o in outcomes.items() if o.error is not None}
     (_, rank), error = min(failures.items())
-    error.add_note(f"raised on rank {rank} of {size}")
+    add_note(error, f"raised on rank {rank} of {size}")
     if busy := sorted(set(range(size)) - outcomes.keys()):
-        error.add_note(f"ranks {busy} are still running, and will end when they next communicate")
+        add_note(error, f"ranks {busy} are still running, and will end when they next communicate")
     return error

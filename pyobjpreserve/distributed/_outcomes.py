@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import pickle
 import traceback
-from typing import Any
+from typing import Any, cast
 
 from ..tensor import Tensor
-from ._link import Outcome
+from ._link import Outcome, add_note
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and not value.is_leaf:  # its history stays behind
             return value.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if isinstance(value, BaseException) and _is_frozen(value):
+            held = {f.name: getattr(value, f.name) for f in dataclasses.fields(cast(Any, value))}
+            return _restore, (type(value), value.args, vars(value) | held)
         return NotImplemented
+
+
+def _is_frozen(error: BaseException) -> bool:
+    return getattr(getattr(error, "__dataclass_params__", None), "frozen", False)
+
+
+def _restore(kind: type[BaseException], args: Any, state: dict[str, Any]) -> BaseException:
+    """A frozen dataclass refuses the assignments that pickle would make."""
+    error = kind.__new__(kind, *args)
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+    return error
 
 
 def _dumps(value: Any) -> bytes:
@@ -56,7 +72,7 @@ def unpack(data: bytes) -> Outcome:
         error = pickle.loads(pickled)
     except Exception:
         error = _lookalike(lineage, message)
-    error.add_note(f"in another process:\n{trace.rstrip()}")
+    add_note(error, f"in another process:\n{trace.rstrip()}")
     return Outcome(None, error, is_consequence)
 
 

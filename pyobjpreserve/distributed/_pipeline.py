@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ..tensor import PyLayer, Tensor, _native, backward, no_grad, to_tensor, zeros
-from ._link import Link, Parcel
+from ._link import Link, Parcel, add_note
 from ._rank import get_rank, get_world_size, link_for
 
 type Stage = Callable[..., Any]
@@ -170,7 +170,7 @@ class _Step:
                     number = turn - ahead
                     self.backward(in_flight.popleft())
             except Exception as error:
-                error.add_note(f"raised in pipeline stage {self.index}, micro-batch {number}")
+                add_note(error, f"raised in pipeline stage {self.index}, micro-batch {number}")
                 raise
 
     def forward(self, number: int, finish: Callable[[Any, int], list[_Root]]) -> _InFlight:

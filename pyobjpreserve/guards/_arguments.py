@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import inspect
 from collections.abc import Callable, Mapping
@@ -82,7 +83,8 @@ class Parameters:
         try:
             guard = rule if isinstance(rule, Guard) else rule(value)
         except Exception as error:
-            error.add_note(f"while guarding the argument {name} of {self.owner}()")
+            with contextlib.suppress(AttributeError):  # as a frozen dataclass does
+                error.add_note(f"while guarding the argument {name} of {self.owner}()")
             raise
         if not isinstance(guard, Guard):
             raise TypeError(f"the rule for {name} must return a guard, not {show(guard)}")

@@ -1,5 +1,6 @@
 """Results and failures of launch(). Runs on threads and under mpiexec."""
 
+import dataclasses
 import threading
 import time
 
@@ -67,6 +68,28 @@ def test_an_exception_ends_the_others_and_keeps_its_type(size):
         assert f"raised on rank {size - 1} of {size}" in caught.value.__notes__
         assert not any("still running" in note for note in caught.value.__notes__)
     assert_launch_still_works(size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+@each_size
+@pytest.mark.parametrize("in_a_stage", [False, True])
+def test_an_exception_that_takes_no_attributes_keeps_its_type(size, in_a_stage):
+    def fail(*_):
+        raise Frozen(3)
+
+    def run():
+        if in_a_stage:
+            return dist.Pipeline([fail] * size).forward([1])
+        return gather() if dist.get_rank() else fail()
+
+    with pytest.raises(Frozen) as caught:
+        on_ranks(size)(run)
+    assert caught.value.code == 3
+    assert f"raised on rank 0 of {size}" in caught.value.__notes__
 
 
 @four_ranks

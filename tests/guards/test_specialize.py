@@ -1,5 +1,6 @@
 """The cache of specialised functions."""
 
+import dataclasses
 import threading
 import time
 import weakref
@@ -126,3 +127,15 @@ def test_misuse_is_named():
         echo(guards={"y": None})
     with pytest.raises(ValueError, match="maxsize"):
         echo(maxsize=0)
+
+
+def test_a_rule_may_raise_an_exception_that_takes_no_note():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def rule(x):
+        raise Frozen
+
+    with pytest.raises(Frozen):
+        echo(guards={"x": rule})(1)
