@@ -1,8 +1,9 @@
 """Taking a value apart, so that each part can be compared by type as well as by ``==``."""
 
+import array as arrays
 import dataclasses
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -76,6 +77,9 @@ _BUILT_IN: dict[type, Anatomy] = {
     dict: _MAPPING,
     OrderedDict: _MAPPING,
     defaultdict: _plus(_MAPPING, lambda value: value.default_factory, ".default_factory"),
+    UserList: _attributes("data"),
+    UserDict: _attributes("data"),
+    ChainMap: _attributes("maps"),
     types.MappingProxyType: _MAPPING,
     types.SimpleNamespace: _as(vars),
     types.MethodType: _attributes("__func__", "__self__"),
@@ -84,6 +88,7 @@ _BUILT_IN: dict[type, Anatomy] = {
     complex: _attributes("real", "imag"),
     Decimal: _as(lambda value: tuple(value.as_tuple())),
     bytearray: _as(bytes),
+    arrays.array: _as(lambda value: (value.typecode, *value)),
     memoryview: _as(lambda value: (value.format, value.shape, value.tobytes())),
     # Instances of exactly the following never get here; those of their subclasses do.
     int: _as(int.__int__),

@@ -1,5 +1,6 @@
 """ValueMatchGuard tells apart whatever specialised code could."""
 
+import array as arrays
 import copy
 import dataclasses
 import datetime
@@ -9,7 +10,16 @@ import re
 import threading
 import types
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import (
+    ChainMap,
+    Counter,
+    OrderedDict,
+    UserDict,
+    UserList,
+    defaultdict,
+    deque,
+    namedtuple,
+)
 from decimal import Decimal
 from fractions import Fraction
 
@@ -66,6 +76,9 @@ def specimens():
         lambda v: Point(v, 2),
         lambda v: Config(v),
         lambda v: Tagged([], v),
+        lambda v: UserList([v]),
+        lambda v: UserDict(a=v),
+        lambda v: ChainMap({"a": v}),
         lambda v: slice(v),
         lambda v: types.SimpleNamespace(a=v),
         lambda v: np.array(v)[()],
@@ -81,6 +94,8 @@ def specimens():
         *(defaultdict(int), defaultdict(list), {}, types.MappingProxyType({}), range(0)),
         *(range(1, 1), Decimal(0), Decimal("-0"), Decimal("0.0"), Decimal("NaN"), Fraction(1)),
         *(pathlib.Path("a"), datetime.date(2000, 1, 1), re.compile("a"), np.dtype("f4"), list[int]),
+        *(arrays.array("i", [0]), arrays.array("d", [0]), arrays.array("d", [-0.0])),
+        *(UserDict(a=np.ones(1)), UserDict(a=np.ones((1, 1), int)), UserDict(a=np.ones(2))),
         *(np.ones(2), np.ones((1, 2)), np.ones((2, 1)), np.ones(2, ">f8"), np.ones(2, "f4")),
         *(np.ma.array([1.0, 1.0]), np.ma.array([1.0, 1.0], mask=[0, 1]), np.ones(0), np.ones(())),
         *(np.timedelta64(1, "m"), np.timedelta64(60, "s"), np.array(["NaT"], "M8[s]")),

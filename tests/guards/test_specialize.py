@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 import weakref
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -139,3 +140,10 @@ def test_a_rule_may_raise_an_exception_that_takes_no_note():
 
     with pytest.raises(Frozen):
         echo(guards={"x": rule})(1)
+
+
+def test_tensors_in_a_user_dict_count_by_their_form():
+    function = echo()
+    for values in [1.0], [2.0], [3.0, 4.0]:
+        function(UserDict(ids=pt.to_tensor(values)))
+    assert function.cache_info()[:2] == (1, 2)
