@@ -5,9 +5,11 @@ A guard never changes after construction, which is why threads can share it with
 
 from __future__ import annotations
 
+import itertools
 import operator
 import reprlib
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +95,21 @@ class _Brief(reprlib.Repr):
         if isinstance(x, Tensor | np.ndarray):
             return f"{type(x).__name__} of {x.dtype} with shape {x.shape}"
         return super().repr1(x, level)
+
+    # reprlib would sort the next three, and comparing distributed tensors would wait too.
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        if x and level <= 0:
+            return "{...}"
+        pairs = list(itertools.islice(x.items(), self.maxdict))
+        shown = [f"{self.repr1(k, level - 1)}: {self.repr1(v, level - 1)}" for k, v in pairs]
+        return "{" + ", ".join(shown + ["..."] * (len(x) > len(shown))) + "}"
+
+    def repr_set(self, x: Collection[Any], level: int) -> str:
+        members = self.repr_list(list(itertools.islice(x, self.maxlist + 1)), level)
+        return "{" + members[1:-1] + "}" if x else "set()"
+
+    def repr_frozenset(self, x: frozenset[Any], level: int) -> str:
+        return f"frozenset({self.repr_set(x, level) if x else ''})"
 
 
 _brief = _Brief(maxstring=60, maxother=100)

@@ -232,3 +232,19 @@ def test_a_value_that_contains_itself_is_refused():
     endless += [endless, endless]
     with pytest.raises(ValueError, match="contains itself"):
         ValueMatchGuard(endless)
+
+
+@pytest.mark.parametrize("collect", [set, frozenset, dict.fromkeys])
+def test_describing_a_value_does_not_sort_it(collect):
+    """Comparing distributed tensors would wait for the other ranks."""
+    compared = []
+
+    class Watched(pt.Tensor):
+        def __lt__(self, other):
+            compared.append(None)
+            return True
+
+    value = collect([Watched(1), Watched(2)])
+    assert ValueMatchGuard(value).check(value)
+    assert "Watched of int64" in ValueMatchGuard(None).explain(value).found
+    assert not compared
