@@ -9,8 +9,10 @@ import itertools
 import operator
 import reprlib
 from abc import ABC, abstractmethod
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -96,6 +98,13 @@ class _Brief(reprlib.Repr):
             return f"{type(x).__name__} of {x.dtype} with shape {x.shape}"
         return super().repr1(x, level)
 
+    def repr_instance(self, x: Any, level: int) -> str:
+        # A container's own repr knows no depth, and repeats a shared part for each path to it.
+        contents = _contents(x)
+        if contents is None:
+            return super().repr_instance(x, level)
+        return f"{type(x).__name__}({self.repr1(contents, level)})"
+
     # reprlib would sort the next three, and comparing distributed tensors would wait too.
     def repr_dict(self, x: dict[Any, Any], level: int) -> str:
         if x and level <= 0:
@@ -110,6 +119,20 @@ class _Brief(reprlib.Repr):
 
     def repr_frozenset(self, x: frozenset[Any], level: int) -> str:
         return f"frozenset({self.repr_set(x, level) if x else ''})"
+
+
+def _contents(x: Any) -> list[Any] | dict[Any, Any] | None:
+    """What a container holds, in a plain one."""
+    cls = type(x)
+    if issubclass(cls, dict | UserDict | ChainMap | MappingProxyType):
+        return dict(x.items())
+    if issubclass(cls, tuple | list | deque | set | frozenset | UserList):
+        return list(x)
+    if issubclass(cls, SimpleNamespace):
+        return dict(vars(x))
+    if is_dataclass(cls):
+        return {field.name: getattr(x, field.name) for field in fields(cls) if field.repr}
+    return None
 
 
 _brief = _Brief(maxstring=60, maxother=100)

@@ -248,3 +248,30 @@ def test_describing_a_value_does_not_sort_it(collect):
     assert ValueMatchGuard(value).check(value)
     assert "Watched of int64" in ValueMatchGuard(None).explain(value).found
     assert not compared
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda v: Point(v, v),
+        lambda v: Config((v, v)),
+        lambda v: Tagged([v, v]),
+        lambda v: OrderedDict(a=v, b=v),
+        lambda v: UserDict(a=v, b=v),
+        lambda v: types.SimpleNamespace(a=v, b=v),
+    ],
+)
+def test_describing_a_value_does_not_follow_every_path_to_a_shared_part(pair):
+    shown = []
+
+    class Leaf:
+        def __repr__(self):
+            shown.append(None)
+            return "leaf"
+
+    value = leaf = Leaf()
+    for _ in range(12):
+        value = pair(value)
+    assert ValueMatchGuard(value).check(value)
+    assert ValueMatchGuard(leaf).explain(value) and ValueMatchGuard(None).explain(value)
+    assert len(shown) < 12
