@@ -7,6 +7,8 @@ ended. It wraps no test function and adds no fixture, so it cannot make a test s
 import contextlib
 import sys
 import types
+import unittest
+import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -27,6 +29,7 @@ class LeakCheck:
         config.add_cleanup(stack.close)
         self.start = self.end = 0
         self.passed = False
+        self.case: weakref.ref[unittest.TestCase] | None = None
         self.fixture_sites: list[range] = []
         self.fixture_values: dict[pytest.FixtureDef[Any], object] = {}
 
@@ -34,11 +37,15 @@ class LeakCheck:
     def pytest_runtest_setup(self) -> Generator[None]:
         self.passed = True
         self.start = self.end = 0
+        self.case = None
         self.fixture_sites = []
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None]:
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        # After teardown, the item would give a new TestCase instead of the one that ran.
+        if isinstance(instance := getattr(item, "instance", None), unittest.TestCase):
+            self.case = weakref.ref(instance)
         self.start = now()
         try:
             return (yield)
@@ -82,7 +89,8 @@ class LeakCheck:
 
     def owned_by_pytest(self, item: pytest.Item) -> set[int]:
         """Return what can be reached from a fixture still in use, a parameter or ``self``."""
-        owners = [*self.fixture_values.values(), getattr(item, "instance", None)]
+        instance = self.case() if self.case else getattr(item, "instance", None)
+        owners = [*self.fixture_values.values(), instance]
         if callspec := getattr(item, "callspec", None):
             owners += callspec.params.values()
         return Heap().reachable(owners, avoid=_leads_everywhere)

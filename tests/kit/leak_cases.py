@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import unittest
 
 import pytest
 
@@ -98,6 +99,14 @@ def test_clean_parameter(given):
 
 class TestMethods:
     def test_clean_self(self):
+        self.node = Node()
+
+
+class TestWithUnittest(unittest.TestCase):
+    def setUp(self):
+        self.prepared = Node()
+
+    def test_clean_self_of_a_test_case(self):
         self.node = Node()
 
 
