@@ -8,6 +8,7 @@ import contextlib
 import sys
 import types
 import unittest
+import warnings
 import weakref
 from collections.abc import Generator
 from typing import Any
@@ -88,9 +89,9 @@ class LeakCheck:
         return settle(lambda: [r for r in self.suspects() if r.address not in owned])
 
     def owned_by_pytest(self, item: pytest.Item) -> set[int]:
-        """Return what can be reached from a fixture still in use, a parameter or ``self``."""
+        """Return what a fixture still in use, a parameter, ``self`` or a warning can reach."""
         instance = self.case() if self.case else getattr(item, "instance", None)
-        owners = [*self.fixture_values.values(), instance]
+        owners = [*self.fixture_values.values(), instance, *_warning_logs()]
         if callspec := getattr(item, "callspec", None):
             owners += callspec.params.values()
         return Heap().reachable(owners, avoid=_leads_everywhere)
@@ -101,6 +102,13 @@ class LeakCheck:
             for record in survivors(self.start, self.end)
             if not any(record.site in sites for sites in self.fixture_sites)
         ]
+
+
+def _warning_logs() -> list[object]:
+    """What leads to pytest's list of the test's warnings, for which there is no public way."""
+    names = vars(warnings)
+    context = names["_get_context"]() if "_get_context" in names else None
+    return [context, getattr(names.get("_showwarnmsg_impl"), "__self__", None)]
 
 
 def _leads_everywhere(node: Any) -> bool:

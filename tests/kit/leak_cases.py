@@ -3,6 +3,7 @@
 import sys
 import threading
 import unittest
+import warnings
 
 import pytest
 
@@ -90,6 +91,11 @@ def test_clean_caught_exception():
     with pytest.raises(KeyError) as caught:
         raise KeyError(Node())
     assert caught.value
+
+
+@pytest.mark.filterwarnings("always")
+def test_clean_warning_that_pytest_records():
+    warnings.warn("not closed", ResourceWarning, stacklevel=1, source=Node())
 
 
 @pytest.mark.parametrize("given", [Node()])
