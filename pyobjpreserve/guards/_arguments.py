@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..tensor import Tensor
 from ._arrays import StopGradientMatchGuard
 from ._groups import CallGuard, GuardGroup, guard_for
 from ._guard import Guard, Miss, show, show_type
@@ -100,6 +101,12 @@ def _default_guard(value: Any) -> Guard:
 
 class _ArgumentPlanter(Planter):
     """As for ``ValueMatchGuard``, but tensors and arrays count by their form only."""
+
+    @staticmethod
+    def hint(member: Any) -> int:
+        if issubclass(type(member), Tensor):
+            return hash((type(member), member.dtype, member.shape, member.stop_gradient))
+        return hash(member)
 
     def array(self, value: Any) -> Guard:
         return GuardGroup([TypeMatchGuard(type(value)), guard_for(value)])

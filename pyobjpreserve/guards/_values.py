@@ -12,7 +12,7 @@ import enum
 import math
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -112,13 +112,18 @@ class Planter:
         if issubclass(cls, np.ndarray | Tensor):
             return self.array(value)
         if cls is set or cls is frozenset:
-            return _Members(value, [(hash(item), self.plant(item)) for item in tuple(value)])
+            return _Members(value, self.hint, [(item, self.plant(item)) for item in tuple(value)])
         if cls.__eq__ is object.__eq__ or issubclass(cls, enum.Enum):
             return self.identity(value)
         if cls is types.BuiltinMethodType or cls is types.MethodWrapperType:
             return self.built_in(value)
         anatomy = anatomy_of(cls)
         return self.split(value, anatomy) if anatomy else self.opaque(value)
+
+    @staticmethod
+    def hint(member: Any) -> int:
+        """A number that a set's member is likely to share with those that match its guard."""
+        return hash(member)
 
     def array(self, value: Any) -> Guard:
         if type(value) is not np.ndarray:
@@ -307,13 +312,15 @@ class _Parts(_Container):
 class _Members(_Container):
     """A set: each member must match a guard of its own."""
 
-    __slots__ = ("by_hash", "length")
+    __slots__ = ("by_hint", "hint", "length")
 
-    def __init__(self, value: Any, members: list[tuple[int, Guard]]) -> None:
-        self.length = len(members)
-        self.by_hash: dict[int, list[Guard]] = {}
-        for code, guard in members:
-            self.by_hash.setdefault(code, []).append(guard)
+    def __init__(
+        self, value: Any, hint: Callable[[Any], int], members: list[tuple[Any, Guard]]
+    ) -> None:
+        self.hint, self.length = hint, len(members)
+        self.by_hint: dict[int, list[Guard]] = {}
+        for item, guard in members:
+            self.by_hint.setdefault(hint(item), []).append(guard)
         super().__init__(value, [guard for _, guard in members])
 
     def _match(self, value: Any, notes: Notes) -> bool:
@@ -325,10 +332,10 @@ class _Members(_Container):
         return bool(notes[self, id(value)][1])
 
     def _pair_off(self, value: Any, notes: Notes) -> bool:
-        left = {code: list(guards) for code, guards in self.by_hash.items()}
+        left = {code: list(guards) for code, guards in self.by_hint.items()}
         for item in tuple(value):
-            # The hash finds the guard at once, unless it is an address, as a NaN's is.
-            if not self._take(left, hash(item), item, notes) and not any(
+            # The hint finds the guard at once, unless it is an address, as a NaN's is.
+            if not self._take(left, self.hint(item), item, notes) and not any(
                 self._take(left, code, item, notes) for code in left
             ):
                 return False

@@ -147,3 +147,21 @@ def test_tensors_in_a_user_dict_count_by_their_form():
     for values in [1.0], [2.0], [3.0, 4.0]:
         function(UserDict(ids=pt.to_tensor(values)))
     assert function.cache_info()[:2] == (1, 2)
+
+
+def test_a_set_of_tensors_is_paired_off_without_a_search():
+    reads = []
+
+    class Counted(pt.Tensor):
+        @property
+        def dtype(self):
+            reads.append(None)
+            return super().dtype
+
+    function = echo()
+    first, second = ({Counted(np.ones(n)) for n in range(100)} for _ in range(2))
+    function(first)
+    reads.clear()
+    function(second)
+    assert function.cache_info()[:2] == (1, 1)
+    assert len(reads) <= 300
