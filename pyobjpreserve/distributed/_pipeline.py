@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -241,7 +241,7 @@ class _Step:
 
 
 def _length(batches: Any, what: str) -> int:
-    if isinstance(batches, Tensor | np.ndarray) or not hasattr(batches, "__getitem__"):
+    if isinstance(batches, Tensor | np.ndarray | Mapping) or not hasattr(batches, "__getitem__"):
         raise TypeError(
             f"{what} must be a sequence of micro-batches, such as tensor.split(8) gives, not "
             f"{type(batches).__name__}"

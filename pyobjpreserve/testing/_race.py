@@ -1,6 +1,7 @@
 """Running functions at the same moment, on different CPUs."""
 
 import contextlib
+import numbers
 import os
 import sys
 import threading
@@ -21,7 +22,8 @@ def race(*fns: Callable[[], Any], rounds: int = 1, timeout: float = 60.0) -> lis
     """
     if not fns or not all(map(callable, fns)):
         raise TypeError("race() needs one or more functions that take no arguments")
-    if not isinstance(rounds, int) or rounds < 1 or not timeout > 0:
+    are_numbers = isinstance(rounds, int) and isinstance(timeout, numbers.Real)
+    if not (are_numbers and rounds >= 1 and timeout > 0):
         raise ValueError(f"race() needs rounds >= 1 and timeout > 0, not {rounds!r}, {timeout!r}")
     return _Race(fns, rounds).run(timeout)
 

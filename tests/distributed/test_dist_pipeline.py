@@ -224,6 +224,7 @@ def test_an_error_names_its_stage_and_micro_batch(size):
         (pt.tanh, squared_error, INPUTS, TARGETS[:2], ValueError, "6 micro-batches of inputs, 2"),
         (pt.tanh, pt.sum, [], None, ValueError, "no micro-batches"),
         (pt.tanh, pt.sum, INPUTS[0], None, TypeError, "sequence of micro-batches"),
+        (pt.tanh, pt.sum, {"x": INPUTS}, None, TypeError, "sequence of micro-batches"),
         (pt.tanh, None, INPUTS, None, ValueError, "one number"),
         (pt.tanh, None, INPUTS, TARGETS, ValueError, "needs a loss_fn"),
         (pt.Tensor.numpy, pt.sum, INPUTS, None, TypeError, "must return a Tensor"),

@@ -105,6 +105,7 @@ def test_the_watchdog_shows_where_a_thread_is_stuck(capsys):
         (ValueError, [int], {"rounds": 0}),
         (ValueError, [int], {"rounds": 1.5}),
         (ValueError, [int], {"timeout": float("nan")}),
+        (ValueError, [int], {"timeout": None}),
     ],
 )
 def test_bad_arguments(error, fns, options):
