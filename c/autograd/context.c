@@ -61,6 +61,8 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
     pobj_lock_take(&node->head.lock);
     bool linked = ok && !node->inputs && !node->outputs;
     if (linked) {
+        if (args[1] != Py_True) /* Python may have recorded nodes for the inputs; see first_wanted */
+            node->serial = pobj_next_serial();
         node->inputs = inputs;
         POBJ_FORK_ORDER();
         node->input_count = count;

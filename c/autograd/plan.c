@@ -58,7 +58,30 @@ static uint32_t add_vertex(plan *graph, pobj_object *object)
     return *slot;
 }
 
-static bool discover(plan *graph)
+/* A node is numbered after all that it depends on. So if one thread made everything that is wanted,
+ * a node that it made before the first of those leads to none. Gives that serial, or else 0. */
+static int first_wanted(PyObject *wanted, uint64_t *first)
+{
+    *first = 0;
+    for (Py_ssize_t i = 0, found = 0; wanted != Py_None && i < PyTuple_GET_SIZE(wanted); i++) {
+        origin from;
+        if (origin_from_python(PyTuple_GET_ITEM(wanted, i), &from) < 0)
+            return -1;
+        if (!from.target)
+            continue;
+        uint64_t serial = from.target->type == &node_type ? ((graph_node *)from.target)->serial
+                                                          : ((pobj_tensor *)from.target)->serial;
+        if (!found++ || pobj_serial_follows(*first, serial)) {
+            *first = serial;
+        } else if (serial != *first && !pobj_serial_follows(serial, *first)) {
+            *first = 0;
+            break;
+        }
+    }
+    return 0;
+}
+
+static bool discover(plan *graph, uint64_t first)
 {
     for (uint32_t i = 0; i < graph->size; i++) {
         graph_node *node = node_at(graph, i);
@@ -70,6 +93,9 @@ static bool discover(plan *graph)
             return false;
         for (uint32_t j = 0; j < node->input_count; j++) {
             pobj_object *target = pobj_target(node->inputs[j].target);
+            if (first && pobj_type_of(target) == &node_type &&
+                pobj_serial_follows(first, ((graph_node *)target)->serial))
+                target = NULL;
             uint32_t child = target ? add_vertex(graph, target) : NO_VERTEX;
             if (target && child == NO_VERTEX)
                 return false;
@@ -190,10 +216,13 @@ static void prune(plan *graph, const origin *roots, size_t root_count, bool all_
 int make_plan(plan *graph, const origin *roots, size_t root_count, PyObject *wanted,
               PyObject *blocked)
 {
+    uint64_t first;
+    if (first_wanted(wanted, &first) < 0)
+        return -1;
     bool ok = true;
     for (size_t i = 0; i < root_count && ok; i++)
         ok = !roots[i].target || add_vertex(graph, roots[i].target) != NO_VERTEX;
-    if (!ok || !discover(graph) || !sort(graph) ||
+    if (!ok || !discover(graph, first) || !sort(graph) ||
         !(graph->marks = pobj_alloc_zeroed(graph->slot_count + 1, 1))) {
         PyErr_NoMemory();
         return -1;

@@ -4,9 +4,10 @@ import copy
 import pickle
 
 import pytest
-from layer_kit import Cube, close, const, layer, leaf
+from layer_kit import Cube, close, const, layer, leaf, on_thread
 
 import pyobjpreserve.tensor as pt
+from pyobjpreserve.tensor._native import Sweep
 
 
 def nested(value, depth):
@@ -149,3 +150,24 @@ def test_bad_arguments_leave_the_graph_whole(kind, message, call):
         call(x, y)
     y.backward()
     close(x.grad, [3, 12])
+
+
+def test_grad_does_not_walk_the_history_of_its_inputs():
+    old = Cube.apply(leaf(1) * 2)
+    x = old * 1
+    y = Cube.apply(x=x * 1)
+    sweep = Sweep((y,), (x._origin(),), (), True, False, False)
+    assert sweep.reaches(x._origin()) and not sweep.reaches(old._origin())
+    assert [g.item() for g in pt.grad(y, [x, old], retain_graph=True)] == [192, 192]
+    assert [g.item() for g in pt.grad(y, [old, x])] == [192, 192]
+
+
+def test_grad_of_inputs_that_several_threads_made():
+    a = on_thread(lambda: leaf(1))
+    b = a * 2 * 3
+    c = on_thread(lambda: b * 5) * 7
+    y = on_thread(lambda: c * 11)
+    slopes = {a: 2310, b: 385, c: 11}
+    for inputs in ([a], [b], [c], [a, c], [c, a], [c, b, a]):
+        found = pt.grad(y, inputs, retain_graph=True)
+        assert [g.item() for g in found] == [slopes[x] for x in inputs]
