@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeIs
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._layout import values_of
-from ._native import TensorBase, adopt, constant
+from ._native import TensorBase, adopt, constant, is_grad_enabled
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -84,8 +85,25 @@ def _is_plain_python(data: Any, depth: int) -> bool:
     return all(_is_plain_python(item, depth - 1) for item in data)
 
 
+def as_constant(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """Like ``as_array``, for an op's argument that is not a tensor."""
+    array = as_array(data, dtype)  # first, since it refuses endless nests
+    if _needs_gradient(data) and is_grad_enabled():
+        raise TypeError(
+            f"a {type(data).__name__} of tensors would lose their gradients: stack() them, or "
+            "detach() them first"
+        )
+    return array
+
+
+def _needs_gradient(data: Any) -> bool:
+    if not isinstance(data, (list, tuple, deque)):
+        return is_tensor(data) and data.requires_grad
+    return not PYTHON_SCALARS.issuperset(map(type, data)) and any(map(_needs_gradient, data))
+
+
 def as_tensor(value: Any) -> Tensor:
-    return value if is_tensor(value) else adopt(as_array(value))
+    return value if is_tensor(value) else adopt(as_constant(value))
 
 
 def as_operand(value: Any, partner: Any) -> Any:
@@ -93,8 +111,8 @@ def as_operand(value: Any, partner: Any) -> Any:
     if type(value) in PYTHON_SCALARS or is_tensor(value):
         return value
     if isinstance(value, (list, tuple)) and is_tensor(partner) and partner.dtype == np.float64:
-        return adopt(as_array(value, np.result_type(as_array(value), np.float64)))
-    return adopt(as_array(value))
+        return adopt(as_constant(value, np.result_type(as_array(value), np.float64)))
+    return adopt(as_constant(value))
 
 
 def as_operands(x: Any, y: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from . import _anomaly, _hooks, _modes, _native
 from . import _rules as rules
-from ._convert import as_array, is_tensor
+from ._convert import as_constant, is_tensor
 from ._native import Sweep, TensorBase, adopt
 from ._packing import this_pass, unpack_saved
 
@@ -107,7 +107,7 @@ def _seed(output: Tensor, given: Any) -> Any:
             ones = np.empty(output.shape, dtype)
             ones.fill(1)
             return ones
-        seed = as_array(given, dtype)
+        seed = as_constant(given, dtype)
     if seed.shape != output.shape:
         raise ValueError(
             f"the gradient of {output.name} must have its shape {output.shape}, not {seed.shape}"

@@ -15,7 +15,7 @@ import numpy as np
 
 from . import _hooks, _native
 from . import _rules as rules
-from ._convert import as_array, as_index, as_operand, is_tensor
+from ._convert import as_constant, as_index, as_operand, is_tensor
 from ._layout import values_of
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def _target(x: Tensor) -> Tensor:
 
 def _assign(x: Tensor, index: tuple[Any, ...], value: Any, name: str) -> Tensor:
     if not is_tensor(value):
-        value = _native.adopt(as_array(value, x.dtype))
+        value = _native.adopt(as_constant(value, x.dtype))
     while True:
         version = _native.version_for_write(x)
         if _is_recorded(x, value, name) or x._layout is not None:

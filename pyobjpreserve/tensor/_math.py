@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from . import _rules as rules
 from ._convert import as_dtype, as_operand, as_operands, as_tensor
 from ._layout import values_of
-from ._native import TensorBase, adopt
+from ._native import TensorBase, adopt, call_with_grad
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -152,5 +152,6 @@ def allclose(
 
 
 def _arrays(x: Any, y: Any) -> tuple[Any, Any]:
-    a, b = (v if np.isscalar(v) else values_of(v) for v in as_operands(x, y))
+    operands = call_with_grad(False, as_operands, x, y)
+    a, b = (v if np.isscalar(v) else values_of(v) for v in operands)
     return a, b

@@ -1,5 +1,7 @@
 """Every op against NumPy for its value, and against finite differences for two derivatives."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -260,3 +262,24 @@ def test_an_index_or_array_operand_changed_later_does_not_change_the_gradient():
     index[:], weights[:] = 1, 0
     y.backward()
     assert x.grad.tolist() == [5, 0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, parts: x * parts,
+        lambda x, parts: pt.sum([parts, parts]),
+        lambda x, parts: pt.exp(collections.deque(parts)),
+        lambda x, parts: x.clone().add_(tuple(parts)),
+        lambda x, parts: assigned(x, ..., parts),
+        lambda x, parts: pt.grad(x, x, [parts], create_graph=True),
+    ],
+)
+def test_a_list_of_tensors_never_loses_their_gradients(use):
+    x, part = (pt.to_tensor(v, "float64", stop_gradient=False) for v in ([1, 2], 3))
+    with pytest.raises(TypeError, match=r"would lose.*stack\(\)"):
+        use(x, [1.0, part])
+    use(x, [1.0, part.detach()])
+    assert pt.allclose(pt.to_tensor([1.0, part]), [1.0, part])
+    with pt.no_grad():
+        assert (x * [1.0, part]).tolist() == [1, 6]
