@@ -20,21 +20,35 @@ def sigmoid(x: Array) -> Any:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
+def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype for sums and counts. In float16, 2048 + 1 is 2048, and 65520 is infinite."""
+    return np.dtype(np.float32) if dtype.char == "e" else dtype
+
+
+def total(x: Array, axes: Ints, keep: Any, _: Ints) -> Any:
+    if x.dtype.char == "e":
+        return np.add.reduce(x, axes, np.float32, keepdims=keep).astype(np.float16)
+    return np.add.reduce(x, axes, keepdims=keep)
+
+
 def _shifted(x: Array, axis: int) -> Any:
-    x = _floating(x)
+    x = x.astype(widened(x.dtype), copy=False)
     return x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
 
 
 def softmax(x: Array, axis: int) -> Any:
+    x = _floating(x)
     weights = np.exp(_shifted(x, axis))
-    return weights / np.add.reduce(weights, axis, keepdims=True)
+    weights /= np.add.reduce(weights, axis, keepdims=True)
+    return weights.astype(x.dtype.type, copy=False)
 
 
 def log_softmax(x: Array, axis: int) -> Any:
+    x = _floating(x)
     shifted = _shifted(x, axis)
-    if shifted.size == 0:
-        return shifted
-    return shifted - np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
+    if shifted.size:
+        shifted -= np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
+    return shifted.astype(x.dtype.type, copy=False)
 
 
 def expand(x: Array, shape: Ints) -> Array:
@@ -46,11 +60,12 @@ def expand(x: Array, shape: Ints) -> Array:
 
 def scatter(values: Array, index: Index, shape: Ints) -> Array:
     """Zeros, plus the values at the index."""
-    result = np.zeros(shape, values.dtype)
     if any(isinstance(item, np.ndarray) and item.dtype.kind != "b" for item in index):
-        np.add.at(result, index, values)  # positions may repeat
-    else:
-        result[index] = values
+        sums = np.zeros(shape, widened(values.dtype))
+        np.add.at(sums, index, values)  # positions may repeat
+        return sums.astype(values.dtype, copy=False)
+    result = np.zeros(shape, values.dtype)
+    result[index] = values
     return result
 
 

@@ -93,7 +93,11 @@ def cross_entropy(
         counted = int(np.count_nonzero(chosen))
     if reduction == "none":
         return losses
-    return sum(losses) / (counted or 1) if reduction == "mean" else sum(losses)
+    if reduction == "sum":
+        return sum(losses)
+    if losses.dtype == np.float16:  # which may hold neither the sum nor the count
+        return rules.CAST(sum(rules.CAST(losses, np.dtype("f4"))) / (counted or 1), losses.dtype)
+    return sum(losses) / (counted or 1)
 
 
 def _one_hot(labels: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> Any:

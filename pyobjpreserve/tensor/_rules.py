@@ -55,12 +55,15 @@ def _sum(g: Any, axes: Any, shape: Any) -> Any:
 
 
 def _mean(g: Any, axes: Any, shape: Any) -> Any:
-    return _sum(g / max(math.prod(shape[i] for i in axes), 1), axes, shape)
+    count = max(math.prod(shape[i] for i in axes), 1)
+    share = CAST(g / np.float32(count), g.dtype) if g.dtype.char == "e" else g / count
+    return _sum(share, axes, shape)
 
 
 def _extreme(g: Any, x: Any, out: Any, axes: Any, shape: Any) -> Any:
     """Elements that tie share the gradient. A NaN is the result wherever there is one."""
-    chosen = CAST(WHERE(NOT_EQUAL(x, x), True, EQUAL(x, _with_axes(out, axes, shape))), g.dtype)
+    ties = WHERE(NOT_EQUAL(x, x), True, EQUAL(x, _with_axes(out, axes, shape)))
+    chosen = CAST(ties, _kernels.widened(g.dtype))
     return chosen * (_with_axes(g, axes, shape) / SUM(chosen, axes, True, shape))
 
 
@@ -162,8 +165,7 @@ MATMUL = _op("matmul", "x y", np.matmul,
              x=lambda g, y: g @ SWAP_LAST(y), y=lambda g, x: SWAP_LAST(x) @ g)
 
 # In all that follows, `shape` is the shape of x.
-SUM = _op("sum", "x axes keep shape",
-          lambda x, axes, keep, _: np.add.reduce(x, axes, keepdims=keep), x=_sum)
+SUM = _op("sum", "x axes keep shape", _kernels.total, x=_sum)
 MEAN = _op("mean", "x axes keep shape",
            lambda x, axes, keep, _: x.mean(axes, keepdims=keep), x=_mean)
 MAX = _op("max", "x axes keep shape",

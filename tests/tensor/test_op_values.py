@@ -283,3 +283,19 @@ def test_a_list_of_tensors_never_loses_their_gradients(use):
     assert pt.allclose(pt.to_tensor([1.0, part]), [1.0, part])
     with pt.no_grad():
         assert (x * [1.0, part]).tolist() == [1, 6]
+
+
+def test_float16_sums_and_counts_are_taken_in_float32():
+    def halves(*shape):
+        return pt.to_tensor(np.zeros(shape), "float16", stop_gradient=False)
+
+    many, bias, rows = halves(1 << 17, 2), halves(2), pt.ones([4096, 2], "float16")
+    assert pt.grad(rows + bias, bias)[0].tolist() == [4096, 4096]
+    assert pt.grad(bias[[0] * 4096], bias)[0].tolist() == [4096, 0]
+    for reduce in (pt.mean, pt.max):
+        assert pt.grad(reduce(many) * 1024, many)[0][0, 0].item() == 1 / 256
+    loss = pt.cross_entropy(many, np.zeros(len(many), int))
+    results = rows.sum(0)[0], pt.softmax(rows, 0)[0, 0], pt.log_softmax(many, 0)[0, 0], loss
+    assert all(result.dtype == pt.float16 for result in results)
+    expected = [4096, 1 / 4096, -17 * np.log(2), np.log(2)]
+    np.testing.assert_allclose([result.item() for result in results], expected, rtol=1e-3)
