@@ -125,7 +125,7 @@ def as_integers(values: Any, what: str) -> tuple[int, ...]:
     try:
         if is_tensor(values):
             values = values_of(values).tolist()
-        if isinstance(values, Iterable):
+        if isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0:
             return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:

@@ -125,7 +125,10 @@ def cast(x: Any, dtype: DTypeLike) -> Tensor:
 
 def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     """``x @ y``, after swapping the last two axes of either if asked."""
-    a, b = as_tensor(x), as_tensor(y)
+    if not (isinstance(x, TensorBase) and isinstance(y, TensorBase)):
+        x, y = map(as_tensor, as_operands(x, y))
+    a: Tensor = x
+    b: Tensor = y
     if transpose_x and a.ndim > 1:
         a = rules.SWAP_LAST(a)
     if transpose_y and b.ndim > 1:

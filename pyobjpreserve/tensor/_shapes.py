@@ -75,7 +75,7 @@ def split(x: Any, num_or_sections: int | Iterable[int], axis: int = 0) -> list[T
     axis = as_axis(axis, tensor.ndim)
     length = tensor.shape[axis]
     sizes = list(as_integers(num_or_sections, "num_or_sections"))
-    if not isinstance(num_or_sections, Iterable):
+    if not isinstance(num_or_sections, Iterable) or getattr(num_or_sections, "ndim", 1) == 0:
         if sizes[0] < 1 or length % sizes[0] or sizes[0] > max(length, 1):
             raise ValueError(f"an axis of size {length} does not split into {sizes[0]} equal parts")
         sizes = [length // sizes[0]] * sizes[0]

@@ -299,7 +299,7 @@ class Tensor(TensorBase, Object, native="pyobjpreserve.Tensor"):
         return (self[i] for i in range(length))
 
     def __contains__(self, value: Any) -> bool:
-        return bool(values_of(self == value).any())
+        return isinstance(value, _ARRAY_LIKE) and bool(values_of(self == value).any())
 
     def __bool__(self) -> bool:
         if self.size != 1:

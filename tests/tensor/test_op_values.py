@@ -299,3 +299,18 @@ def test_float16_sums_and_counts_are_taken_in_float32():
     assert all(result.dtype == pt.float16 for result in results)
     expected = [4096, 1 / 4096, -17 * np.log(2), np.log(2)]
     np.testing.assert_allclose([result.item() for result in results], expected, rtol=1e-3)
+
+
+def test_a_list_keeps_its_precision_beside_float64():
+    x = pt.ones([1], "float64")
+    assert (x @ [0.1]).item() == ([0.1] @ x).item() == (x * [0.1]).item() == 0.1
+
+
+def test_a_tensor_with_no_axes_is_a_number_of_parts():
+    for two in (pt.to_tensor(2), np.array(2)):
+        assert [part.tolist() for part in pt.split(pt.arange(2), two)] == [[0], [1]]
+        assert pt.zeros(two).shape == (2,)
+
+
+def test_a_tensor_contains_nothing_but_numbers():
+    assert 1 in pt.arange(2) and None not in pt.arange(2) and "1" not in pt.arange(2)
