@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -49,11 +50,18 @@ def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs:
 
 def array_function(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """NumPy's functions work on the values; left alone, some would call our methods wrongly."""
+    args = [list(arg) if isinstance(arg, deque) else arg for arg in args]
     tracked = _native.is_grad_enabled() and any(t.requires_grad for t in tensors_in([args, kwargs]))
     result = function(*map(_as_arrays, args), **{k: _as_arrays(v) for k, v in kwargs.items()})
-    if tracked and getattr(getattr(result, "dtype", None), "kind", "") == "f":
+    if tracked and _holds_floats(result):
         raise _loses_gradient(function)
     return result
+
+
+def _holds_floats(result: Any) -> bool:
+    if isinstance(result, (list, tuple)):
+        return any(map(_holds_floats, result))
+    return isinstance(result, (np.ndarray, np.generic)) and result.dtype.kind in "fc"
 
 
 def _as_arrays(value: Any) -> Any:

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -131,3 +132,15 @@ def test_repr_and_numbers():
     y.release_data()
     assert "<data released>" in repr(y) and "grad_fn=multiply" in repr(y)
     assert repr(pt.Tensor.__new__(pt.Tensor)) == "<uninitialised Tensor>"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [np.fft.fft, np.linalg.svd, lambda x: np.split(x, 2), lambda x: np.stack(deque([x, x]))],
+)
+def test_numpy_functions_lose_no_gradient_in_any_container_or_dtype(function):
+    x = pt.to_tensor([[1.0, 2.0], [3.0, 6.0]], stop_gradient=False)
+    with pytest.raises(TypeError, match="lose a tensor's gradient"):
+        function(x)
+    np.testing.assert_equal(function(x.detach()), function(x.numpy()))
+    assert np.shape(x) == (2, 2) and len(np.nonzero(x)) == 2
