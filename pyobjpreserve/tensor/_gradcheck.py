@@ -12,7 +12,7 @@ from . import _random
 from ._creation import to_tensor
 from ._engine import grad
 from ._modes import enable_grad
-from ._nests import tensors_in
+from ._nests import Branch, flatten, holds_tensor, rebuild, tensors_in
 from ._tensor import Tensor
 
 
@@ -27,14 +27,18 @@ def gradcheck(
 ) -> bool:
     """Compare every derivative of ``fn(*inputs)`` with a central difference, in float64.
 
-    It works on copies of the inputs, and checks those that need a gradient. A mismatch raises
-    ``RuntimeError``, or gives False if ``raise_exception`` is off.
+    It works on copies of the inputs, and checks those that need a gradient, in lists and tuples
+    too. A mismatch raises ``RuntimeError``, or gives False if ``raise_exception`` is off.
     """
-    args = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    args = [
+        flatten(arg, "an input", holds_tensor, lambda _: None)
+        for arg in ([inputs] if isinstance(inputs, Tensor) else inputs)
+    ]
     points = {
-        i: arg.numpy().astype(np.float64)
-        for i, arg in enumerate(args)
-        if isinstance(arg, Tensor) and arg.requires_grad
+        (i, j): tensor.numpy().astype(np.float64)
+        for i, (_, tensors) in enumerate(args)
+        for j, tensor in enumerate(tensors)
+        if tensor.requires_grad
     }
     if not points:
         raise ValueError("gradcheck() needs an input whose stop_gradient is False")
@@ -43,8 +47,12 @@ def gradcheck(
     @enable_grad()
     def evaluate() -> tuple[list[Tensor], list[Tensor]]:
         leaves = {i: to_tensor(point, stop_gradient=False) for i, point in points.items()}
+        given = [
+            rebuild(nest, [leaves.get((i, j), tensor) for j, tensor in enumerate(tensors)])
+            for i, (nest, tensors) in enumerate(args)
+        ]
         with _random.drawing_from(draws):
-            result = fn(*(leaves.get(i, arg) for i, arg in enumerate(args)))
+            result = fn(*given)
         return list(leaves.values()), [t for t in tensors_in(result) if t.dtype.kind == "f"]
 
     leaves, outputs = evaluate()
@@ -63,7 +71,8 @@ def gradcheck(
         return _reject(problem, raise_exception)
     noise = 4 * np.finfo(np.float64).eps * np.abs(values()) / eps
 
-    for slot, (i, point) in enumerate(points.items()):
+    for slot, ((i, j), point) in enumerate(points.items()):
+        name = f"item {j} of input {i}" if isinstance(args[i][0], Branch) else f"input {i}"
         for at in np.ndindex(point.shape):
             centre = point[at]
             point[at] = above = centre + eps
@@ -76,7 +85,7 @@ def gradcheck(
             if wrong.any():
                 row = int(wrong.argmax())
                 return _reject(
-                    f"the derivative of output {rows[row][0]} at {rows[row][1]} by input {i} at "
+                    f"the derivative of output {rows[row][0]} at {rows[row][1]} by {name} at "
                     f"{at} is {found[row]:.9g}, but finite differences give {numeric[row]:.9g}",
                     raise_exception,
                 )

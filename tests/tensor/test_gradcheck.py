@@ -43,3 +43,10 @@ def test_rejects_a_dropped_term_and_a_function_that_ignores_its_arguments():
 
 def test_replays_random_draws():
     assert pt.gradcheck(lambda v: pt.dropout(v * v), pt.to_tensor(X * 4, stop_gradient=False))
+
+
+def test_checks_the_tensors_in_a_list():
+    a, b = (pt.to_tensor(X, stop_gradient=False) for _ in range(2))
+    assert pt.gradcheck(lambda parts: parts[0] * parts[1] * parts[2], [(a, 2, b)])
+    with pytest.raises(RuntimeError, match=r"by item 1 of input 1 at \(0,\)"):
+        pt.gradcheck(lambda v, parts: v + parts[0] + Square.apply(parts[1], 3), [a, [a, b]])
