@@ -123,6 +123,7 @@ class _Segment:
             self._restore(read)
         packed = {id(v): v for v in self.arguments.values() if isinstance(v, Packed)}
         unpacked = {key: value.unpack(self.name) for key, value in packed.items()}
+        versions = [tensor.inplace_version for tensor in unpacked.values()]
         given = {k: unpacked.get(id(v), _frozen(v)) for k, v in self.arguments.items()}
         unread = set(reads).difference(map(id, _nests.tensors_in(given)))
         saved: dict[int, tuple[Tensor, int]] = {}
@@ -140,6 +141,9 @@ class _Segment:
         }
         with _random.drawing_from(self.draws):
             _modes.call_with(settings, self._call, given)
+        for tensor, version in zip(unpacked.values(), versions, strict=True):
+            if tensor.inplace_version > version:  # the hooks may give the next run that memory
+                raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
         if unread:
             raise self._differs(f"did not read {reads[unread.pop()].tensor.name} again")
         count = len(self.samples)

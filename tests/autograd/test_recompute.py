@@ -220,3 +220,12 @@ def test_an_exception_in_either_run():
     close(x.grad, [12])
     with pytest.raises(TypeError, match="needs a function"):
         pt.recompute(x)
+
+
+def test_a_write_to_an_argument_that_hooks_copied_is_an_error():
+    x = leaf(3)
+    with pt.saved_tensors_hooks(pt.Tensor.clone, unchanged):
+        y = pt.recompute(lambda h: pt.sin(h.add_(1)), x * 1)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="changed an argument in place"):
+            pt.grad(y, x, retain_graph=True)
