@@ -90,6 +90,8 @@ def _power_exponent(g: Any, x: Any, out: Any) -> Any:
 
 
 def _tanh(g: Any, out: Any) -> Any:
+    if out.dtype is not g.dtype:  # from an unpack hook; the steps below would round g to it
+        out = CAST(out, g.dtype)
     damping = out * out
     damping *= g
     # No third array: this step is the peak of a deep network's memory.

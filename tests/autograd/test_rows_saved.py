@@ -374,3 +374,10 @@ def test_row_31_random_draws_replay():
 
     expected = [work(lambda fn, x: fn(x), seed) for seed in (1, 2)]
     assert race(lambda: work(pt.recompute, 1), lambda: work(pt.recompute, 2), rounds=5) == expected
+
+
+def test_a_narrow_unpacked_tensor_does_not_narrow_the_gradient():
+    x = leaf(0)
+    with pt.saved_tensors_hooks(lambda t: t.astype("float16"), lambda t: t):
+        y = pt.tanh(x + 0.5)
+    assert pt.grad(y * 1e-9, x)[0].item() * 1e9 == pytest.approx(0.7864, rel=1e-3)
