@@ -88,7 +88,12 @@ def _in_mode(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError("use the grad mode in a with statement inside an async generator")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _native.call_with_grad(enabled, function, *args, **kwargs)
+        before = is_grad_enabled()
+        change(enabled)  # not call_with_grad, whose mode a task made here would lose on return
+        try:
+            return function(*args, **kwargs)
+        finally:
+            change(before)
 
     async def run(*args: Any, **kwargs: Any) -> Any:
         with set_grad_enabled(enabled):

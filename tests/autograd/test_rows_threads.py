@@ -163,3 +163,14 @@ def test_names_are_unique_across_threads():
             found += pool.submit(names).result()
     assert len(set(found)) == len(found) == 1400
     assert on_thread(lambda: x.name) == x.name
+
+
+def test_a_task_made_in_a_decorated_function_starts_with_its_mode():
+    async def mode():
+        return pt.is_grad_enabled()
+
+    async def main():
+        task = pt.no_grad(asyncio.create_task)(mode())
+        return await task, pt.is_grad_enabled()
+
+    assert asyncio.run(main()) == (False, True)
