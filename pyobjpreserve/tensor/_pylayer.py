@@ -51,6 +51,7 @@ class PyLayer:
             returned = call_with_grad(False, cls.forward, ctx, *args)
         except BaseException as error:
             _name_layer(error, cls)
+            _abandon(ctx, args)
             raise
         if ctx._made_here(returned) and ctx._output_marks is None:
             if recording:
@@ -71,6 +72,12 @@ def _name_layer(error: BaseException, layer: type[PyLayer]) -> None:
     error.add_note(f"raised in {layer.__name__}.forward")
 
 
+def _abandon(ctx: PyLayerContext, inputs: Sequence[Any]) -> None:
+    """The call has failed, but its writes to its inputs have still left their histories behind."""
+    if not ctx._output_forms:
+        ctx._attach_outputs((), (), tuple(inputs))
+
+
 def _apply_in_full(ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For a call with keywords, containers or distributed tensors, or one that is being watched."""
     layer, state = ctx._layer_class, _modes.current()
@@ -87,6 +94,7 @@ def _apply_in_full(ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str,
         returned = _modes.call_with({"inside_node": True}, forward) if state.anomaly else forward()
     except BaseException as error:
         _name_layer(error, layer)
+        _abandon(ctx, inputs)
         raise
     returned = _finish(ctx, inputs, returned, recording)
 
@@ -100,6 +108,14 @@ def _apply_in_full(ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _finish(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, recording: bool) -> Any:
+    try:
+        return _attach(ctx, inputs, returned, recording)
+    except BaseException:
+        _abandon(ctx, inputs)
+        raise
+
+
+def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, recording: bool) -> Any:
     """Decide which tensors stand for the outputs, and give them the context as their history."""
     name = ctx._layer_class.__name__
 

@@ -251,3 +251,19 @@ def test_a_layer_that_changes_what_it_saved(hooks):
     block = pt.saved_tensors_hooks(unchanged, unchanged) if hooks else contextlib.nullcontext()
     with pytest.raises(RuntimeError, match="version 0.*version 1"), block:
         layer(forward, Cube.backward).apply(leaf(1) * 1).backward()
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+@pytest.mark.parametrize("ending", [lambda: 1 / 0, lambda: None])
+def test_a_layer_that_writes_and_then_fails_leaves_its_input_unusable(by_keyword, ending):
+    def forward(ctx, untouched, written):
+        written.multiply_(5)
+        return ending()
+
+    x, failing = leaf(3), layer(forward)
+    a, b = x * 1, x * 1
+    with pytest.raises((ZeroDivisionError, ValueError)):
+        failing.apply(a, written=b) if by_keyword else failing.apply(a, b)
+    close(pt.grad(a, x)[0], [1])
+    with pytest.raises(RuntimeError, match="changed in place"):
+        pt.grad(b, x)
