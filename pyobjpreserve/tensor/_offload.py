@@ -30,6 +30,7 @@ class _File:
             self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.size = self.tenants = 0
+        self.writer = os.getpid()  # a forked child would append at the same offsets
 
     def append(self, data: memoryview) -> int:
         start, done = self.size, 0
@@ -164,7 +165,8 @@ class _Store:
     def write(self, storage: Storage) -> tuple[_File, int]:
         file = self.last_file()
         # Each storage gets a file until there are many; then they share, to spare descriptors.
-        if file is None or file.tenants >= 1 << len(self.files) // _FILES_PER_DOUBLING:
+        room = 1 << len(self.files) // _FILES_PER_DOUBLING
+        if file is None or file.tenants >= room or file.writer != os.getpid():
             file = self.new_file()
             self.files.add(file)
             self.last_file = weakref.ref(file)

@@ -210,3 +210,37 @@ def test_a_full_disk_loses_nothing(root):
     assert (done.returncode, done.stderr) == (0, "")
     assert "cannot offload" in done.stdout and "still in memory" in done.stdout
     assert os.listdir(root) == []
+
+
+FORK = """
+import os, sys
+import pyobjpreserve.tensor as pt
+
+def chain(y, length):
+    for _ in range(length):
+        y = pt.sin(y) * 1.1
+    return y
+
+x = pt.to_tensor([3.0, 4.0], stop_gradient=False)
+offload, (wait, go) = pt.offload_saved(sys.argv[1], 0), os.pipe()
+with offload:
+    kept = chain(x, 71)  # enough that storages share files
+child = os.fork()
+if not child:
+    os.read(wait, 1)
+with offload:
+    y = chain(x * (2 if child else 9), 4)
+if not child:
+    os._exit(0)
+os.write(go, b".")
+assert os.waitpid(child, 0)[1] == 0
+assert pt.grad(y, x)[0].tolist() == pt.grad(chain(x * 2, 4), x)[0].tolist()
+"""
+
+
+@pytest.mark.thread_unsafe(reason="starts a subprocess")
+@pytest.mark.iterations(1)
+def test_a_forked_child_does_not_write_to_its_parents_files(root):
+    command = [sys.executable, "-c", FORK, str(root)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
