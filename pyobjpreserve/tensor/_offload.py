@@ -15,11 +15,12 @@ import numpy as np
 from .._object import counts
 from . import _native
 from ._modes import saved_tensors_hooks
-from ._packing import ChangedInPlace
+from ._packing import ChangedInPlace, this_pass
 from ._tensor import Storage, Tensor
 
 _RETRIES = 8  # of each end of the storages that were in use, for each tensor saved
 _FILES_PER_DOUBLING = 16
+_SLIVER = 16  # a tensor that is a smaller part of its storage is not worth a read of its own
 
 
 class _File:
@@ -56,6 +57,7 @@ class _Saved:
     def __init__(self, storage: Storage, version: int, freed: deque[int]) -> None:
         self.version = version
         self.nbytes = storage.nbytes
+        self.slivers = 0
         # One attribute, so that a backward on another thread sees one place or the other.
         self.place: Storage | tuple[_File, int] | int = storage  # an int: the version it went on to
         self.leave_memory = weakref.finalize(self, freed.append, self.nbytes)
@@ -67,13 +69,29 @@ class _Saved:
             raise ChangedInPlace(self.version, place)
         return place if isinstance(place, Storage) else place[0].read(place[1], self.nbytes)
 
+    def is_sliver(self, form: Tensor) -> bool:
+        return form.size * form.dtype.itemsize * _SLIVER < self.nbytes
+
+    def load_for_sliver(self) -> Storage:
+        """One read serves them all: the pass keeps it until the last, or until none is saved."""
+        if this_pass.scratch is None or not isinstance(self.place, tuple):
+            return self.load()
+        kept = this_pass.scratch.setdefault(_Saved, weakref.WeakKeyDictionary())
+        storage: Storage | None
+        storage, left = kept.pop(self, (None, self.slivers))
+        if storage is None or _native.storage_facts(storage)[2]:  # a layer has written to it
+            storage = self.load()
+        if left > 1:
+            kept[self] = storage, left - 1
+        return storage
+
 
 def _unpack(packed: tuple[Tensor, _Saved | None]) -> Tensor:
     form, saved = packed
     if saved is None:
         return form
     tensor = form._alias()
-    tensor._refill(saved.load())
+    tensor._refill(saved.load_for_sliver() if saved.is_sliver(form) else saved.load())
     return tensor
 
 
@@ -126,6 +144,7 @@ class _Store:
                 saved = self.known[key] = _Saved(storage, key[1], self.freed)
                 self.resident += saved.nbytes
                 self.untried.append(weakref.ref(saved))
+            saved.slivers += saved.is_sliver(form)
             # The next activation is in memory before it is saved, so its room is made now.
             self.shrink(self.budget - saved.nbytes)
         return form, saved

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from layer_kit import Cube, Tanh, close, leaf, on_thread
+from layer_kit import Cube, Tanh, close, layer, leaf, on_thread
 
 import pyobjpreserve.tensor as pt
 from pyobjpreserve.testing import race
@@ -244,3 +244,25 @@ def test_a_forked_child_does_not_write_to_its_parents_files(root):
     command = [sys.executable, "-c", FORK, str(root)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_rows_of_one_storage_share_one_read_and_do_not_keep_it(root):
+    seen, reads, kept = [], [], []
+
+    def forward(ctx, row):
+        ctx.save_for_backward(row)
+        return row * row
+
+    def backward(ctx, g):
+        (row,) = ctx.saved_tensor()
+        if not seen or seen[-1]() is not row.storage():
+            reads.append(1)
+        seen.append(weakref.ref(row.storage()))
+        return 2 * g * row
+
+    x, square = parameter(), layer(forward, backward)
+    x.register_hook(lambda _: kept.append(seen[-1]() is not None))
+    with pt.offload_saved(root, 0):
+        y = pt.concat([square.apply(row) for row in (x * 1).reshape([50, -1])])
+    close(pt.grad(y, x, retain_graph=True)[0], 2 * x.numpy())
+    assert (len(reads), kept) == (1, [False])
