@@ -47,6 +47,8 @@ def forward_stack() -> traceback.StackSummary:
 
 
 def worst(values: Iterable[Any]) -> int:
+    if _modes.current().readers:  # recompute would expect its second run to read these too
+        return _modes.call_with({"readers": ()}, worst, values)
     found = _FINITE
     for value in values:
         array = value._array() if is_tensor(value) and value.has_data else value

@@ -76,3 +76,11 @@ def test_it_is_off_outside_the_block_and_on_other_threads():
         with pytest.raises(RuntimeError, match="log"):
             infinite()
     assert infinite() == (-np.inf, {}) and np.geterr() == settings
+
+
+def test_its_checks_are_not_reads_of_a_recomputed_function():
+    double = layer(lambda ctx, x, unread: x * 2, lambda ctx, g: g * 2)
+    x, unread = leaf(3), const(1)
+    with pt.detect_anomaly():
+        y = pt.recompute(lambda h: pt.square(double.apply(h, unread)), x)
+    close(pt.grad(y, x)[0], [24])
