@@ -16,8 +16,9 @@ def _floating(x: Array) -> Array:
 
 def sigmoid(x: Array) -> Any:
     x = _floating(x)
-    small = np.exp(-np.abs(x))  # never overflows
-    return np.where(x >= 0, 1, small) / (1 + small)
+    right = x.real >= 0
+    small = np.exp(np.where(right, -x, x) if x.dtype.kind == "c" else -np.abs(x))  # never overflows
+    return np.where(right, 1, small) / (1 + small)
 
 
 def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -314,3 +314,8 @@ def test_a_tensor_with_no_axes_is_a_number_of_parts():
 
 def test_a_tensor_contains_nothing_but_numbers():
     assert 1 in pt.arange(2) and None not in pt.arange(2) and "1" not in pt.arange(2)
+
+
+def test_sigmoid_of_complex_numbers():
+    z = np.array([1j, -2 + 1j, 3 - 2j])
+    np.testing.assert_allclose(pt.sigmoid(z).numpy(), 1 / (1 + np.exp(-z)))
