@@ -80,7 +80,10 @@ def arange(
     first, last, stride = (v.item() if isinstance(v, Tensor) else v for v in bounds)
     if stride == 0:
         raise ValueError("arange() needs a step that is not zero")
-    return adopt(np.arange(first, last, stride).astype(as_dtype(dtype), copy=False))
+    values, wanted = np.arange(first, last, stride), as_dtype(dtype)
+    if values.size and wanted.kind in "iu":
+        as_array([int(values[0]), int(values[-1])], wanted)  # refuses an end that does not fit
+    return adopt(values.astype(wanted, copy=False))
 
 
 def _like(x: Any, value: int, dtype: DTypeLike | None) -> Tensor:
