@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterable
-from contextlib import ContextDecorator
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -18,7 +19,7 @@ PACKAGE = os.path.dirname(__file__) + os.sep
 _FINITE, _INFINITE, _NAN = range(3)
 
 
-class detect_anomaly(ContextDecorator):
+class detect_anomaly:
     """Raise ``RuntimeError`` when an op or layer makes a NaN or an infinity, forward or backward.
 
     Nodes recorded inside the block keep the stack of their forward call, and are also checked by a
@@ -36,6 +37,21 @@ class detect_anomaly(ContextDecorator):
         if stack:
             _modes.change(anomaly=stack[:-1])
             stack[-1].__exit__(*exception)
+
+    def __call__[F: Callable[..., Any]](self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("use detect_anomaly() in a with statement inside a generator")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        async def run(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        wrapper = run if inspect.iscoroutinefunction(function) else call
+        return cast(F, functools.wraps(function)(wrapper))
 
 
 def forward_stack() -> traceback.StackSummary:

@@ -1,5 +1,7 @@
 """detect_anomaly names what first made a NaN or an infinity."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from layer_kit import close, const, layer, leaf, on_thread
@@ -84,3 +86,18 @@ def test_its_checks_are_not_reads_of_a_recomputed_function():
     with pt.detect_anomaly():
         y = pt.recompute(lambda h: pt.square(double.apply(h, unread)), x)
     close(pt.grad(y, x)[0], [24])
+
+
+def test_it_decorates_a_coroutine_function_and_refuses_a_generator():
+    @pt.detect_anomaly()
+    async def step():
+        await asyncio.sleep(0)
+        return pt.log(leaf(0))
+
+    def steps():
+        yield
+
+    with pytest.raises(RuntimeError, match="log made an infinity"):
+        asyncio.run(step())
+    with pytest.raises(TypeError, match="with statement"):
+        pt.detect_anomaly()(steps)
