@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import numbers
@@ -11,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from .._notes import add_note
 from ..tensor import _random
-from ._link import AnotherRankFailed, Link, Outcome, add_note
+from ._link import AnotherRankFailed, Link, Outcome
 from ._mpi import run_on_mpi
 from ._rank import UNDER_MPI, running
 from ._threads import run_on_threads
@@ -55,21 +55,18 @@ def launch[T](fn: Callable[[], T], ranks: int, *, timeout: float = 300.0) -> lis
 
 def _run_rank(fn: Callable[[], Any], draws: Any, link: Link) -> Outcome:
     running.link = link
-    # No exception passes through the stack, because contextlib would assign to its __traceback__.
-    stack = contextlib.ExitStack()
     try:
         if UNDER_MPI:
             draws = link.exchange(tuple(range(link.size)), "the start of launch()", draws)[0]
         # One stream for all, so that a random plain tensor is a replicated one. An empty context
         # gives threads and processes the same grad mode and hooks, whatever the caller's are.
-        stack.enter_context(_random.drawing_from(draws))
-        return Outcome((contextvars.Context().run(fn), _random.position()))
+        with _random.drawing_from(draws):
+            return Outcome((contextvars.Context().run(fn), _random.position()))
     except AnotherRankFailed:
         return Outcome(None, RuntimeError("launch() was interrupted"), True)
     except BaseException as error:
         return Outcome(None, error, link.interrupted)
     finally:
-        stack.close()
         running.link = None
 
 

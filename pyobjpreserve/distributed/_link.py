@@ -37,12 +37,6 @@ class Outcome(NamedTuple):
     is_consequence: bool = False  # of another rank's error
 
 
-def add_note(error: BaseException, note: str) -> None:
-    """Also for an exception that refuses assignment, as a frozen dataclass does."""
-    vars(error).setdefault("__notes__", [])
-    error.add_note(note)
-
-
 class Link(abc.ABC):
     """Used by one thread. After an error the channels are out of step, and it refuses all use."""
 

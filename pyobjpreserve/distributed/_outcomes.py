@@ -9,8 +9,9 @@ import pickle
 import traceback
 from typing import Any, cast
 
+from .._notes import add_note
 from ..tensor import Tensor
-from ._link import Outcome, add_note
+from ._link import Outcome
 
 
 class _Pickler(pickle.Pickler):
@@ -48,7 +49,7 @@ def pack(outcome: Outcome) -> tuple[Outcome, bytes]:
         try:
             return outcome, _dumps((outcome.value, None))
         except Exception as refusal:
-            refusal.add_note("under mpiexec, a rank's result is pickled for the other ranks")
+            add_note(refusal, "under mpiexec, a rank's result is pickled for the other ranks")
             return pack(Outcome(error=refusal))
     pickled = b""
     with contextlib.suppress(Exception):
@@ -63,7 +64,7 @@ def unpack(data: bytes) -> Outcome:
     try:
         value, facts = pickle.loads(data)
     except Exception as refusal:
-        refusal.add_note("under mpiexec, a rank's result is pickled for the other ranks")
+        add_note(refusal, "under mpiexec, a rank's result is pickled for the other ranks")
         return Outcome(error=refusal)
     if facts is None:
         return Outcome(value)

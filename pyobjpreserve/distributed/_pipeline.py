@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from .._notes import add_note
 from ..tensor import PyLayer, Tensor, _native, backward, no_grad, to_tensor, zeros
-from ._link import Link, Parcel, add_note
+from ._link import Link, Parcel
 from ._rank import get_rank, get_world_size, link_for
 
 type Stage = Callable[..., Any]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._notes import add_note
 from ..tensor import Tensor
 from ._arrays import StopGradientMatchGuard
 from ._groups import CallGuard, GuardGroup, guard_for
@@ -84,8 +84,7 @@ class Parameters:
         try:
             guard = rule if isinstance(rule, Guard) else rule(value)
         except Exception as error:
-            with contextlib.suppress(AttributeError):  # as a frozen dataclass does
-                error.add_note(f"while guarding the argument {name} of {self.owner}()")
+            add_note(error, f"while guarding the argument {name} of {self.owner}()")
             raise
         if not isinstance(guard, Guard):
             raise TypeError(f"the rule for {name} must return a guard, not {show(guard)}")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._notes import add_note
 from . import _anomaly, _hooks, _modes, _native
 from . import _rules as rules
 from ._convert import as_constant, is_tensor
@@ -202,7 +203,7 @@ def _compute(sweep: Sweep, node: Node, grads: list[Any]) -> list[Any]:
     except BaseException as error:
         layer = getattr(node, "_layer_class", None)
         place = f"{layer.__name__}.backward" if layer else f"the backward of {node._node_name()}"
-        error.add_note(f"raised in {place}")
+        add_note(error, f"raised in {place}")
         raise
 
 

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .._notes import add_note
 from . import _native
 from ._convert import is_tensor
 
@@ -71,7 +72,7 @@ def run_hooks(owner: Node | Tensor, index: int, grad: Tensor) -> Tensor:
             grad = result
     except BaseException as error:
         place = owner.name if is_tensor(owner) else f"output {index} of {owner._node_name()}"
-        error.add_note(f"raised in a gradient hook on {place}")
+        add_note(error, f"raised in a gradient hook on {place}")
         raise
     return grad.clone() if grad.dtype == dtype else grad.astype(dtype)
 

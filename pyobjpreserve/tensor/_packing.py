@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._notes import add_note
 from . import _modes, _native
 from ._convert import as_tensor, is_tensor
 
@@ -100,7 +101,7 @@ def pack_saved(node: Node, hooks: _modes.Hooks, result: Tensor | None = None) ->
     try:
         node._packed_saved = [Packed(tensor, hooks, node) for tensor in tensors]
     except BaseException as error:
-        error.add_note(f"raised while packing a tensor that {node._node_name()} saved")
+        add_note(error, f"raised while packing a tensor that {node._node_name()} saved")
         raise
     if result is None:
         node._save_flat(())

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
+from .._notes import add_note
 from . import _anomaly, _hooks, _modes, _native, _nests, _slots
 from ._context import PyLayerContext
 from ._convert import is_tensor
@@ -69,7 +70,7 @@ _give_context_class(PyLayer)
 
 
 def _name_layer(error: BaseException, layer: type[PyLayer]) -> None:
-    error.add_note(f"raised in {layer.__name__}.forward")
+    add_note(error, f"raised in {layer.__name__}.forward")
 
 
 def _abandon(ctx: PyLayerContext, inputs: Sequence[Any]) -> None:

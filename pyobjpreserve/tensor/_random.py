@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -74,17 +73,22 @@ def move_to(start: Any) -> None:
     _generator().bit_generator.state = start
 
 
-@contextlib.contextmanager
-def drawing_from(start: Any) -> Iterator[None]:
-    """Draw from a position, and leave the thread's own stream where it is."""
-    before = _own.generator, _own.follows
-    bits = np.random.PCG64(0)
-    bits.state = start
-    _own.generator, _own.follows = np.random.Generator(bits), None
-    try:
-        yield
-    finally:
-        _own.generator, _own.follows = before
+class drawing_from:
+    """Draw from a position, and leave the thread's own stream where it is.
+
+    Not a ``contextmanager``, which assigns to the exceptions that pass through it.
+    """
+
+    def __init__(self, start: Any) -> None:
+        self.bits = np.random.PCG64(0)
+        self.bits.state = start
+
+    def __enter__(self) -> None:
+        self.before = _own.generator, _own.follows
+        _own.generator, _own.follows = np.random.Generator(self.bits), None
+
+    def __exit__(self, *exception: object) -> None:
+        _own.generator, _own.follows = self.before
 
 
 def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], Any]:

@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._notes import add_note
+
 _SPINS = 200
 
 
@@ -90,8 +92,7 @@ class _Race:
             except BaseException as error:
                 self.errors.append(error)
                 self.barrier.abort()
-                with contextlib.suppress(AttributeError, TypeError):  # as a frozen dataclass does
-                    error.add_note(f"raised by function {index} of race(), in round {number}")
+                add_note(error, f"raised by function {index} of race(), in round {number}")
                 return
 
     def line_up(self, index: int, number: int) -> None:

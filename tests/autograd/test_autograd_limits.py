@@ -1,6 +1,7 @@
 """Limits on nesting and size, and arguments that the engine refuses."""
 
 import copy
+import dataclasses
 import pickle
 
 import pytest
@@ -171,3 +172,42 @@ def test_grad_of_inputs_that_several_threads_made():
     for inputs in ([a], [b], [c], [a, c], [c, a], [c, b, a]):
         found = pt.grad(y, inputs, retain_graph=True)
         assert [g.item() for g in found] == [slopes[x] for x in inputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
+def fail(*_):
+    raise Frozen
+
+
+def in_a_hook(x):
+    x.register_hook(fail)
+    x.backward()
+
+
+def in_packing(x):
+    with pt.saved_tensors_hooks(fail, fail):
+        x * x
+
+
+def in_recomputing(x):
+    runs = [fail, pt.exp]
+    pt.recompute(lambda x: runs.pop()(x), x).backward()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x: layer(fail).apply(x),
+        lambda x: layer(lambda ctx, x: x * 2, fail).apply(x).backward(),
+        in_a_hook,
+        in_packing,
+        in_recomputing,
+    ],
+)
+def test_an_exception_that_refuses_assignment_keeps_its_type_and_gets_its_note(run):
+    with pytest.raises(Frozen, match="raised (in|while)"):
+        run(leaf(1))
