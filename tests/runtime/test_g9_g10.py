@@ -3,7 +3,9 @@
 import atexit
 import gc
 import os
+import sys
 import threading
+import types
 import warnings
 
 from isolation import in_fork, isolated
@@ -33,6 +35,35 @@ def test_g9_exit_finishes_the_releases_that_were_deferred():
     foreign.release(unwrap(Mortal(lambda _: (entered.set(), leave.wait()))))
     entered.wait()  # the drain thread is taken, so only the exit can do the next release
     foreign.release(unwrap(Mortal(lambda _: (print("freed"), leave.set()))))
+    return "leaks"
+
+
+SCRIPT = """
+class Node(po.Object):
+    child = po.Field()
+
+    def __del__(self, write=os.write):
+        write(1, b"freed\\n")
+
+root = Node()
+root.child = Node()
+"""
+
+
+@isolated("a module", "sys", prints="freed\nfreed\n")
+def test_g9_exit_frees_globals_that_are_in_a_cycle_through_a_native_edge(holder):
+    """The cycle is root, its child, their class, its method and that method's globals."""
+    module = types.ModuleType("script")
+    vars(module).update(po=po, os=os)
+    exec(SCRIPT, vars(module))
+    if holder == "sys":
+        sys.kept = module.Node
+    else:
+        sys.modules["script"] = module
+        module.Node.__del__.__defaults__ = (lambda _, text: print(text.decode(), end=""),)
+    gc.callbacks.append(
+        lambda *_, late=sys.is_finalizing, write=os.write: late() and write(2, b"called late")
+    )
     return "leaks"
 
 
