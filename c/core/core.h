@@ -208,6 +208,8 @@ pobj_object *pobj_construct(const pobj_type *type);
 void pobj_destroy(pobj_object *object);
 /* Visits every edge. The caller holds the lock, or knows that nothing else changes the object. */
 void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg);
+/* The same for the edges of its native type only, without the keyed ones. */
+void pobj_visit_own(pobj_object *object, pobj_visitor visitor, void *arg);
 
 /* ---- type.c ---- */
 
@@ -247,7 +249,7 @@ static inline void pobj_edge_drop(pobj_field edge)
         pobj_release(pobj_target(edge));
 }
 
-/* Empties every field of an object that nothing can reach. */
+/* Empties every field of an object that the collector has found to be garbage. */
 void pobj_clear(pobj_object *object);
 
 /* ---- keyed.c: fields that an object gains at run time; a key is not zero ---- */
@@ -256,6 +258,8 @@ void pobj_clear(pobj_object *object);
 pobj_field *pobj_keyed_find(pobj_object *owner, uint64_t key);
 int pobj_keyed_store(pobj_object *owner, uint64_t key, pobj_object *value, bool weak);
 void pobj_keyed_visit(pobj_object *owner, pobj_visitor visitor, void *arg);
+/* Not under a lock. Removes all the fields in one step, then releases them. */
+void pobj_keyed_clear(pobj_object *owner);
 
 /* ---- list.c ---- */
 

@@ -114,4 +114,13 @@ static void clear_field(pobj_field *field, const char *label, int64_t index, voi
     pobj_edge_drop(old);
 }
 
-void pobj_clear(pobj_object *object) { pobj_visit(object, clear_field, object); }
+/* A release can run a finalizer, and the collector's own functions can hand that even garbage. So
+ * edges in a block that could move meanwhile are taken out together, before any is released. */
+void pobj_clear(pobj_object *object)
+{
+    pobj_keyed_clear(object);
+    if (object->type == &pobj_list_type)
+        pobj_list_clear(object);
+    else
+        pobj_visit_own(object, clear_field, object);
+}

@@ -2,7 +2,7 @@
  *
  * A key stands for one declaration, so mixins, late additions and __class__ assignment need no
  * agreed layout. Keys are handed out in sequence, which spreads one class's fields without a hash.
- * An entry is never removed. */
+ * An entry goes only with the whole table. */
 #include "core.h"
 
 struct pobj_keyed {
@@ -77,4 +77,15 @@ void pobj_keyed_visit(pobj_object *owner, pobj_visitor visitor, void *arg)
     for (size_t i = 0; i < table->capacity; i++)
         if (table->entries[i].key)
             visitor(&table->entries[i].field, NULL, (int64_t)table->entries[i].key, arg);
+}
+
+void pobj_keyed_clear(pobj_object *owner)
+{
+    pobj_lock_take(&owner->lock);
+    struct pobj_keyed *table = owner->keyed;
+    owner->keyed = NULL;
+    pobj_lock_drop(&owner->lock);
+    for (size_t i = 0; table && i < table->capacity; i++)
+        pobj_edge_drop(table->entries[i].field);
+    free(table);
 }

@@ -77,13 +77,18 @@ pobj_object *pobj_new(const pobj_type *type)
     return object;
 }
 
-void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
+void pobj_visit_own(pobj_object *object, pobj_visitor visitor, void *arg)
 {
     const pobj_type *type = object->type;
     for (size_t i = 0; i < type->field_count; i++)
         visitor(declared_field(object, i), type->spec.fields[i].name, -1, arg);
     if (type->visit)
         type->visit(object, visitor, arg);
+}
+
+void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
+{
+    pobj_visit_own(object, visitor, arg);
     if (object->keyed)
         pobj_keyed_visit(object, visitor, arg);
 }

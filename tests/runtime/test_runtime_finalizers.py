@@ -141,3 +141,28 @@ def test_a_finalizer_that_blocks_a_collection_delays_frees_but_not_work():
     leave.set()
     collecting.join()
     eventually(lambda: weak() is None)
+
+
+@isolated("list", "fields", env={"MALLOC_PERTURB_": "165"})
+def test_a_finalizer_may_grow_garbage_whose_edges_are_being_cleared(kind):
+    names = [f"field{i}" for i in range(400)]
+    filler, found = Node(), []
+
+    def fill(owner, values):
+        for name, value in zip(names, values, strict=False):
+            owner.append(value) if kind == "list" else setattr(owner, name, value)
+
+    def grow(_):
+        found.extend(each for each in gc.get_objects() if isinstance(each, Garbage))
+        for each in found:
+            fill(each, [filler] * len(names))
+
+    class Garbage(type("Wide", (po.RefList,), {name: po.Field() for name in names})):
+        def __del__(self):
+            fill(self, [self.field99, Mortal(grow), *[Node() for _ in range(80)]])
+
+    garbage = Garbage([Node()])
+    garbage.field99, garbage.field399 = Node(), garbage
+    del garbage
+    gc.collect()
+    assert po.counts(filler).strong == 1 + len(found) * len(names)
