@@ -17,6 +17,7 @@
  *    proxy empties its object's fields, and letting go of the mirror then frees the cycle. */
 #include "runtime.h"
 
+#include <pthread.h>
 #include <sched.h>
 
 typedef struct {
@@ -42,7 +43,7 @@ typedef struct {
 
 static mirror current;
 static _Atomic bool busy; /* in the callback, which Python code could also call */
-static _Atomic unsigned walk_edges; /* counts starts and ends of walks: odd during one */
+static _Atomic unsigned changes; /* odd while the mirror's references and flags may disagree */
 static pobj_lock complete_lock;
 static bool complete; /* under complete_lock: other threads may read `current` */
 
@@ -170,15 +171,14 @@ static bool walk(void)
 {
     pobj_object **roots;
     size_t count;
-    atomic_fetch_add(&walk_edges, 1);
-    bool rooted = pobj_registry_scan(true, seize_root, &roots, &count) == POBJ_OK &&
-                  reserve_entries(count);
+    atomic_fetch_add(&changes, 1);
+    bool rooted = seize_all(true, seize_root, &roots, &count) == POBJ_OK && reserve_entries(count);
     for (size_t i = 0; rooted && i < count; i++)
         enter(roots[i]);
     bool ok = rooted;
     for (size_t i = 0; ok && i < current.size; i++)
         ok = follow_edges(i);
-    atomic_fetch_add(&walk_edges, 1);
+    atomic_fetch_add(&changes, 1);
     for (size_t i = 0; !rooted && i < count; i++)
         pobj_release(roots[i]);
     free(roots);
@@ -239,15 +239,15 @@ static bool build(void)
 static void let_go(pobj_object *object)
 {
     PyObject *wrapper = NULL;
-    /* Under the lock, the flag and the reference go together for mirror_free_word. The release
-     * runs no other code there, because we hold the wrapper. */
-    pobj_lock_take(&object->lock);
+    /* The flag and the reference go together for mirror_free_word. The release runs no other code
+     * meanwhile, because we hold the wrapper. It can wait for the interpreter, so no lock is held. */
+    atomic_fetch_add(&changes, 1);
     atomic_fetch_and(&object->flags, ~(uint32_t)(POBJ_MIRRORED | POBJ_TOUCHED));
     if (atomic_load(&object->word) & POBJ_WRAPPED) {
         wrapper = Py_NewRef(atomic_load(&object->wrapper));
         pobj_release(object);
     }
-    pobj_lock_drop(&object->lock);
+    atomic_fetch_add(&changes, 1);
     if (wrapper)
         Py_DECREF(wrapper);
     else
@@ -311,19 +311,19 @@ bool pobj_host_condemned(pobj_object *object)
 
 uint64_t mirror_free_word(pobj_object *object)
 {
-    /* The walk holds an object a moment before it flags it; wait until it has done both. */
     for (;;) {
-        unsigned walks = atomic_load(&walk_edges);
-        pobj_lock_take(&object->lock);
+        unsigned before = atomic_load(&changes);
         uint64_t word = atomic_load(&object->word) - (atomic_load(&object->flags) & POBJ_MIRRORED);
-        pobj_lock_drop(&object->lock);
-        if (walks % 2 == 0 && walks == atomic_load(&walk_edges))
+        if (before % 2 == 0 && before == atomic_load(&changes))
             return word;
         Py_BEGIN_ALLOW_THREADS
         sched_yield();
         Py_END_ALLOW_THREADS
     }
 }
+
+/* A change that another thread had begun never ends. */
+static void after_fork_in_child(void) { atomic_fetch_and(&changes, ~1u); }
 
 /* ---- The collector's callback ---- */
 
@@ -412,6 +412,10 @@ int mirror_setup(void)
     static PyMethodDef hook = {"pyobjpreserve_before_exit", before_exit, METH_NOARGS, NULL};
     if (PyType_Ready(&Proxy_Type) < 0 || PyType_Ready(&AskableProxy_Type) < 0)
         return -1;
+    if (pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
+        PyErr_NoMemory();
+        return -1;
+    }
     PyObject *gc = PyImport_ImportModule("gc");
     Py_XSETREF(gc_callbacks, gc ? PyObject_GetAttrString(gc, "callbacks") : NULL);
     Py_XDECREF(gc);

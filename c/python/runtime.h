@@ -48,7 +48,9 @@ static inline PyObject *wrap_edge(pobj_field edge) { return wrap_owned(pobj_edge
 
 /* The field's value as a Python object. */
 PyObject *read_field(pobj_object *owner, pobj_field *field);
-/* For pobj_registry_scan: adds a strong reference unless the object or its wrapper is dying. */
+/* pobj_registry_scan, for an offer() that calls seize(). */
+int seize_all(bool linked_only, bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count);
+/* Only within seize_all: adds a strong reference unless the object or its wrapper is dying. */
 bool seize(pobj_object *object);
 void wrapper_dealloc(PyObject *self);
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg);

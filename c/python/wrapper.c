@@ -113,11 +113,24 @@ PyObject *read_field(pobj_object *owner, pobj_field *field)
     return value ? value : wrap_edge(copy);
 }
 
+/* The wrappers that this thread's scan has increfed. They are let go once it holds no lock: even a
+ * decref that is not the last can detach to wait for a mutex, and then wait for a stopped world. */
+static _Thread_local struct borrowed {
+    PyObject **wrappers;
+    size_t count, capacity;
+    bool out_of_memory;
+} borrowed;
+
 bool seize(pobj_object *object)
 {
     uint64_t word = pobj_try_retain(object);
     if (!pobj_wrapper_only(word))
         return pobj_shareable(word);
+    struct borrowed *held = &borrowed;
+    if (!pobj_reserve((void **)&held->wrappers, &held->capacity, held->count, 1, sizeof(void *))) {
+        held->out_of_memory = true;
+        return false;
+    }
     pobj_lock_take(&object->lock); /* holds up pobj_disown, so the wrapper's memory stays */
     PyObject *wrapper =
         atomic_load(&object->word) & POBJ_WRAPPED ? atomic_load(&object->wrapper) : NULL;
@@ -129,9 +142,22 @@ bool seize(pobj_object *object)
     pobj_lock_drop(&object->lock);
     if (alive) {
         pobj_retain(object);
-        Py_DECREF(wrapper); /* not the last: it is pinned now */
+        held->wrappers[held->count++] = wrapper;
     }
     return alive;
+}
+
+int seize_all(bool linked_only, bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count)
+{
+    int status = pobj_registry_scan(linked_only, offer, seized, count);
+    struct borrowed held = borrowed;
+    borrowed = (struct borrowed){0};
+    for (size_t i = 0; i < held.count; i++) {
+        POBJ_PAUSE("seize: about to decref");
+        Py_DECREF(held.wrappers[i]); /* not the last: it is pinned now */
+    }
+    free(held.wrappers);
+    return held.out_of_memory ? POBJ_ERR_MEMORY : status;
 }
 
 static POBJ_HOT PyObject *create(PyTypeObject *cls)

@@ -154,6 +154,18 @@ def test_g4_a_store_waits_for_a_load_that_has_read_the_field():
     attached.release(owner)
 
 
+@isolated("seize: about to decref", "release: crossed", hooks=True)
+def test_g4_a_collection_drops_no_python_reference_under_a_spin_lock(point):
+    """Even a decref that is not the last can detach, to wait for a mutex of the interpreter's."""
+    holder = Node()
+    holder.child = child = Node()
+    collection = Paused(point, gc.collect)
+    assert holder.child is child  # takes the object's lock
+    Node()  # takes the lock of its shard
+    in_fork(lambda: po.counts(child))
+    collection.finish()
+
+
 # Each route to a strong reference. It is given the only name for a ring, and returns what Python
 # holds when the mirror is built, and a function that then takes the route and no other.
 

@@ -208,7 +208,7 @@ inline proxy_finalize(o)
 inline let_go(o)
 {
     if
-    :: atomic { entered[o] && !lock[o] -> mirrored[o] = 0; touched[o] = 0; entered[o] = 0 };
+    :: atomic { entered[o] -> mirrored[o] = 0; touched[o] = 0; entered[o] = 0 };
         atomic { release(o) }
     :: !entered[o]
     fi
