@@ -25,8 +25,15 @@ class Object(_runtime.Wrapper):
             raise TypeError(
                 f"{cls.__name__} cannot be several native types at once: {sorted(map(str, names))}"
             )
+        # dataclass(slots=True) makes the class again from its namespace, without the keyword and
+        # with a slot in place of each annotated Field.
+        for name, declared in vars(cls).get("__dataclass_fields__", {}).items():
+            if isinstance(declared.default, _runtime.Field | _runtime.WeakField):
+                setattr(cls, name, declared.default)
         if native is not None:
             _tie(cls, native)
+        elif "__native_name__" in vars(cls):
+            _runtime.tie_class(cls, cls.__native_name__)
 
 
 def _tie(cls: type[Object], name: str) -> None:

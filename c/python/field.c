@@ -76,13 +76,14 @@ static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *valu
         return -1;
     }
     if (value && value != Py_None) {
-        if (!is_wrapper(value)) {
+        if (is_wrapper(value)) {
+            target = native_of(value);
+        } else if (value != self) { /* which a dataclass takes for the default, and means None */
             PyErr_Format(PyExc_TypeError, "%s.%V holds a pyobjpreserve.Object or None, not %s",
                          Py_TYPE(instance)->tp_name, atomic_load(&field->name), "<field>",
                          Py_TYPE(value)->tp_name);
             return -1;
         }
-        target = native_of(value);
     }
     if (field->type) {
         pobj_field_store(owner, (pobj_field *)((char *)owner + field->offset), target);

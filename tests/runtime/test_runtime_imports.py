@@ -63,3 +63,18 @@ _interpreters.destroy(other)
 import pyobjpreserve as po
 print(failure.type.__name__, "subinterpreter" in failure.msg, po.counts(po.Object()).strong)"""
     assert output_of(code) == "ImportError True 1"
+
+
+def test_a_tied_class_that_a_decorator_makes_again_takes_over_the_tie():
+    code = """
+import dataclasses, pyobjpreserve as po
+from stress.native import attached, take
+
+@dataclasses.dataclass(slots=True)
+class CNode(po.Object, native="probe.Node"):
+    __module__ = "stress.native"
+    left: po.Field
+
+node = CNode(po.Object())
+print(type(take(attached.node_new())) is CNode, po.counts(node.left).strong)"""
+    assert output_of(code) == "True 2"

@@ -140,6 +140,25 @@ def test_abstract_classes_and_dataclasses_work():
         Shape()
 
 
+@pytest.mark.parametrize("slots", [False, True])
+def test_an_annotated_field_of_a_dataclass_is_an_edge_that_defaults_to_none(slots):
+    @dataclasses.dataclass(slots=slots)
+    class Tree(po.Object):
+        child: po.Field["Tree"] = po.Field()  # noqa: RUF009
+        parent: po.WeakField["Tree"] = po.WeakField()  # noqa: RUF009
+
+    @dataclasses.dataclass(slots=slots)
+    class Labelled(Tree):
+        label: str = ""
+
+    for cls in (Tree, Labelled):
+        leaf = cls()
+        assert (leaf.child, leaf.parent) == (None, None)
+        tree = cls(leaf, parent=leaf)
+        assert tree.child is tree.parent is leaf
+        assert po.counts(leaf) == (2, 1, True)
+
+
 @pytest.mark.parametrize("function", [copy.copy, copy.deepcopy, pickle.dumps])
 def test_copying_is_refused_rather_than_dropping_edges(function):
     for obj in (Node(), po.RefList(), CNode(), po.Ref(Node()), po.WeakRef(Node())):
