@@ -22,9 +22,10 @@ _ADDRESS = ffi.typeof("uintptr_t")
 
 def to_cdata(obj: Object) -> Any:
     """Return a ``pobj_object *`` that owns one strong reference until the cdata is dropped."""
-    # The Ref is the reference. Dropping the destructor drops it, on an attached thread.
-    ref = _runtime.Ref(obj)
-    return ffi.gc(ffi.cast(_POINTER, _runtime.address_of(obj)), lambda _: ref.reset())
+    # The Ref is the reference, and the destructor drops it on an attached thread. A reset() would
+    # count as a native use of obj, which keeps garbage for one more collection.
+    held = [_runtime.Ref(obj)]
+    return ffi.gc(ffi.cast(_POINTER, _runtime.address_of(obj)), lambda _: held.clear())
 
 
 def from_cdata(ptr: Any, steal: bool = False) -> Any:

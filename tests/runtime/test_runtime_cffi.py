@@ -1,5 +1,6 @@
 """The C API through cffi, on the objects that Python holds."""
 
+import gc
 import sys
 import uuid
 import weakref
@@ -43,6 +44,16 @@ def test_a_cdata_owns_one_reference():
     assert from_cdata(pointer) is weak() and weak().note == "kept"
     del pointer
     assert weak() is None
+
+
+def test_g6_one_collection_frees_a_cycle_that_holds_a_cdata_of_itself():
+    first, second = Node(), Node()
+    first.child, second.child = second, first
+    first.pointer = to_cdata(second)
+    outside = first.other = Node()
+    del first, second
+    gc.collect()
+    assert po.counts(outside).strong == 1
 
 
 def test_counts_are_the_same_through_both_doors():
