@@ -363,63 +363,15 @@ static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyMethodDef mirror_callback = {"pyobjpreserve_mirror", on_collection, METH_VARARGS, NULL};
-
-/* ---- The collections at exit ----
- *
- * A module's globals are in a cycle with any instance of a class that it defines. CPython frees
- * them in two collections that call no callbacks, so one native edge would keep them all: no
- * __del__ would run and no open file be flushed. The first comes just after it resets builtins and
- * the second just after it empties sys, so a capsule in each runs a mirrored one beforehand. */
-
-static PyObject *gc_callbacks; /* the list that the collector reads */
-
-static void collect_at_exit(PyObject *Py_UNUSED(capsule))
-{
-    if (!Py_IsFinalizing() || !pobj_live_count())
-        return;
-    PyObject *pending = PyErr_GetRaisedException();
-    /* Other callbacks do not expect a call once their modules are gone. */
-    PyObject *ours = Py_BuildValue("[N]", PyCFunction_New(&mirror_callback, NULL));
-    if (ours && PyList_SetSlice(gc_callbacks, 0, PY_SSIZE_T_MAX, ours) == 0) {
-        int was_enabled = PyGC_Enable();
-        PyGC_Collect();
-        if (!was_enabled)
-            PyGC_Disable();
-    }
-    Py_XDECREF(ours);
-    PyErr_SetRaisedException(pending);
-}
-
-static int plant_collection(const char *name)
-{
-    PyObject *module = PyImport_ImportModule(name);
-    PyObject *capsule = module ? PyCapsule_New(gc_callbacks, NULL, collect_at_exit) : NULL;
-    int status = capsule ? PyModule_Add(module, "__pyobjpreserve_exit__", capsule) : -1;
-    Py_XDECREF(module);
-    return status;
-}
-
-static PyObject *before_exit(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ignored))
-{
-    if (plant_collection("builtins") < 0 || plant_collection("sys") < 0)
-        return NULL;
-    Py_RETURN_NONE;
-}
+PyMethodDef mirror_callback = {"pyobjpreserve_mirror", on_collection, METH_VARARGS, NULL};
 
 int mirror_setup(void)
 {
-    static PyMethodDef hook = {"pyobjpreserve_before_exit", before_exit, METH_NOARGS, NULL};
     if (PyType_Ready(&Proxy_Type) < 0 || PyType_Ready(&AskableProxy_Type) < 0)
         return -1;
     if (pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
         PyErr_NoMemory();
         return -1;
     }
-    PyObject *gc = PyImport_ImportModule("gc");
-    Py_XSETREF(gc_callbacks, gc ? PyObject_GetAttrString(gc, "callbacks") : NULL);
-    Py_XDECREF(gc);
-    if (!gc_callbacks || register_callback("atexit", NULL, "register", &hook) < 0)
-        return -1;
     return register_callback("gc", "callbacks", "append", &mirror_callback);
 }

@@ -80,7 +80,7 @@ static int check_interpreter(void)
 static int setup(void)
 {
     static int (*const steps[])(void) = {refcount_setup, classes_setup, drain_setup, gate_setup,
-                                         mirror_setup};
+                                         mirror_setup,   shutdown_setup};
     static size_t done;
     if (!done) {
         pobj_type_enlist(&pobj_storage_type);

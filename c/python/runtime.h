@@ -115,11 +115,16 @@ int drain_setup(void);
 
 /* ---- mirror.c ---- */
 
+extern PyMethodDef mirror_callback; /* for gc.callbacks */
 int mirror_setup(void);
 /* For tp_traverse. Borrowed: the proxy that a wrapper refers to during a collection, or NULL. */
 PyObject *mirror_proxy_of(PyObject *wrapper);
 /* The count word without the mirror's own reference. */
 uint64_t mirror_free_word(pobj_object *object);
+
+/* ---- shutdown.c ---- */
+
+int shutdown_setup(void);
 
 /* ---- census.c ---- */
 
