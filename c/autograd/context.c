@@ -343,6 +343,12 @@ static PyObject *node_op(PyObject *self, void *Py_UNUSED(closure))
     return node ? Py_NewRef(node->op ? (PyObject *)node->op : Py_None) : NULL;
 }
 
+static PyObject *node_serial(PyObject *self, void *Py_UNUSED(closure))
+{
+    graph_node *node = node_of(self);
+    return node ? PyLong_FromUnsignedLongLong(node->serial) : NULL;
+}
+
 static PyObject *get_option(PyObject *self, void *bit)
 {
     graph_node *node = node_of(self);
@@ -372,6 +378,7 @@ static PyMethodDef node_methods[] = {
 
 static PyGetSetDef node_getset[] = {
     {"_node_op", node_op, NULL, NULL, NULL},
+    {"_node_serial", node_serial, NULL, NULL, NULL},
     {"_edge_origins", node_describe, NULL, NULL, (void *)INPUT_ORIGINS},
     {"_edge_shapes", node_describe, NULL, NULL, (void *)INPUT_SHAPES},
     {"_edge_versions", node_describe, NULL, NULL, (void *)INPUT_VERSIONS},

@@ -60,6 +60,8 @@ class NodeBase(Wrapper):
     _keeps_grad_dtype: bool
     _never_spent: bool
     @property
+    def _node_serial(self) -> int: ...
+    @property
     def _node_op(self) -> Op | None: ...
     # One entry for each input; None where it is stopped.
     @property

@@ -154,9 +154,8 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
                 _check_writable(name, tensor, version)
                 in_place.append((tensor, version))
         outputs.append(tensor if as_itself else tensor._alias(None, True))
-        if not (as_itself or key in used or key in given or tensor.requires_grad):
-            # Made on another thread, say. If saved, it needs the history for higher orders.
-            ctx._replace_saved(tensor, outputs[-1])
+        if not (as_itself or key in used or key in given or _has_own_history(tensor, ctx)):
+            ctx._replace_saved(tensor, outputs[-1])  # higher orders need the output's history
         used.add(key)
 
     if recording:
@@ -171,6 +170,13 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
     if ctx._output_marks is not None:
         ctx._output_marks = None  # or the context would keep their data
     return _nests.rebuild(nest, outputs)
+
+
+def _has_own_history(tensor: Tensor, ctx: PyLayerContext) -> bool:
+    """A result has none just because ``forward`` cleared its ``stop_gradient``."""
+    if not tensor.requires_grad:
+        return False
+    return not (tensor.is_leaf and _native.made_since(tensor, ctx._node_serial))
 
 
 def _check_writable(name: str, tensor: Tensor, version: int) -> None:

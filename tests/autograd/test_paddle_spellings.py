@@ -126,3 +126,25 @@ def test_a_subclass_and_class_methods():
     a, _ = Scaled.apply(prepare=None, x=x)
     a.backward()
     assert (a.grad_fn.name(), x.grad.item()) == ("ScaledBackward", 20)
+
+
+def test_a_saved_output_whose_stop_gradient_forward_cleared_has_the_layers_history():
+    def forward(ctx, x):
+        y = pt.to_tensor(x.numpy() ** 2, stop_gradient=False)
+        ctx.save_for_backward(y)
+        return y
+
+    x = leaf(3)
+    y = layer(forward, lambda ctx, g: 2 * g * pt.sqrt(ctx.saved_tensor()[0])).apply(x)
+    (first,) = pt.grad(y, x, create_graph=True)
+    close(pt.grad(first * x, x)[0], [12])
+
+
+def test_a_saved_parameter_that_is_also_returned_keeps_its_own_history():
+    def forward(ctx, x):
+        ctx.save_for_backward(w)
+        return x * w, w
+
+    x, w = leaf(3), leaf(5)
+    y, _ = layer(forward, lambda ctx, g, _: g * ctx.saved_tensor()[0]).apply(x)
+    close(pt.grad(pt.grad(y, x, create_graph=True), w)[0], [1])
