@@ -144,17 +144,19 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
     for tensor in tensors:
         key = id(tensor)
         if key in used:
-            as_itself = False
+            as_itself = is_result = False
         elif key not in given:
             as_itself = ctx._made_here(tensor)
+            is_result = as_itself or not _has_own_history(tensor, ctx)
         else:
             tracked, version = given[key]
             as_itself = key not in stopped and key not in not_inplace and tracked == recording
+            is_result = not tracked and tensor.has_data and tensor.inplace_version != version
             if as_itself and recording:
                 _check_writable(name, tensor, version)
                 in_place.append((tensor, version))
         outputs.append(tensor if as_itself else tensor._alias(None, True))
-        if not (as_itself or key in used or key in given or _has_own_history(tensor, ctx)):
+        if is_result and not as_itself:
             ctx._replace_saved(tensor, outputs[-1])  # higher orders need the output's history
         used.add(key)
 

@@ -267,3 +267,15 @@ def test_a_layer_that_writes_and_then_fails_leaves_its_input_unusable(by_keyword
     close(pt.grad(a, x)[0], [1])
     with pytest.raises(RuntimeError, match="changed in place"):
         pt.grad(b, x)
+
+
+def test_a_stopped_buffer_that_a_layer_fills_saves_and_returns_is_a_saved_output():
+    def forward(ctx, x, out):
+        ctx.save_for_backward(out.copy_(x * x))
+        return out
+
+    x, out = leaf(3), const(0)
+    y = layer(forward, lambda ctx, g: 2 * g * pt.sqrt(ctx.saved_tensor()[0])).apply(x, out)
+    (first,) = pt.grad(y, x, create_graph=True)
+    close(pt.grad(first * x, x)[0], [12])
+    assert out.stop_gradient
