@@ -304,7 +304,11 @@ static PyObject *made_since(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *value;
     unsigned long long serial;
-    pobj_tensor *tensor = PyArg_ParseTuple(args, "OK", &value, &serial) ? checked_tensor(value) : NULL;
+    if (!PyArg_ParseTuple(args, "OK", &value, &serial))
+        return NULL;
+    if (is_wrapper(value) && native_of(value)->type == &node_type)
+        return PyBool_FromLong(pobj_serial_follows(((graph_node *)native_of(value))->serial, serial));
+    pobj_tensor *tensor = checked_tensor(value);
     return tensor ? PyBool_FromLong(pobj_serial_follows(tensor->serial, serial)) : NULL;
 }
 

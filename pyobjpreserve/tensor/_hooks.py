@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._notes import add_note
-from . import _native
+from . import _modes, _native
 from ._convert import is_tensor
 
 if TYPE_CHECKING:
@@ -48,6 +48,9 @@ def register_hook(tensor: Tensor, hook: Hook) -> HookHandle:
     if not callable(hook):
         raise TypeError(f"a hook must be callable, not {type(hook).__name__}")
     owner, index = _origin_of(tensor, "register a hook on")
+    began = _modes.current().replay_began
+    if began is not None and not _native.made_since(owner, began):
+        return HookHandle({}, 0)  # the first run has registered it there
     hooks = vars(owner).setdefault("_grad_hooks", {}).setdefault(index, {})
     key = _native.next_serial()
     hooks[key] = hook

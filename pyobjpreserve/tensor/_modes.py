@@ -24,6 +24,7 @@ class State(NamedTuple):
     anomaly: tuple[Any, ...] = ()
     inside_node: bool = False  # a layer or a rule is running, and answers for its own ops
     readers: tuple[Callable[[Tensor], None], ...] = ()
+    replay_began: int | None = None  # a serial, while recompute runs a function again
 
 
 _DEFAULT = _native.constant(State())

@@ -138,6 +138,7 @@ class _Segment:
         settings = {
             "hooks": ((keep, lambda alias: alias),),
             "readers": (lambda tensor: unread.discard(id(tensor)),),
+            "replay_began": _native.next_serial(),
         }
         with _random.drawing_from(self.draws):
             _modes.call_with(settings, self._call, given)

@@ -229,3 +229,27 @@ def test_a_write_to_an_argument_that_hooks_copied_is_an_error():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="changed an argument in place"):
             pt.grad(y, x, retain_graph=True)
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_a_hook_that_the_function_registers_applies_once(hooks):
+    def inner(h):
+        for tensor in (h, w, product := h * w):
+            tensor.register_hook(lambda g: 10 * g)
+        return product * product
+
+    x, w = leaf(1), leaf(2)
+    with pt.saved_tensors_hooks(unchanged, unchanged) if hooks else contextlib.nullcontext():
+        y = pt.recompute(lambda h: pt.recompute(inner, h), x * 1)
+    for _ in range(2):
+        assert [g.item() for g in pt.grad(y, [x, w], retain_graph=True)] == [800, 400]
+
+
+def test_a_hook_applies_to_a_pass_inside_the_function_in_both_runs():
+    def fn(x):
+        h = x * 1
+        h.register_hook(lambda g: 10 * g)
+        return x * pt.grad(h, x)[0]
+
+    x = leaf(1)
+    close(pt.grad(pt.recompute(fn, x), x)[0], [10])
