@@ -45,6 +45,13 @@ class _Read(NamedTuple):
     stop_gradient: bool
 
 
+def _note_read(reads: dict[int, _Read], began: int, tensor: Tensor) -> None:
+    if id(tensor) not in reads and not _native.made_since(tensor, began):
+        storage = tensor._peek_storage()
+        if storage is not None:
+            reads[id(tensor)] = _Read(tensor, storage, tensor.inplace_version, tensor.stop_gradient)
+
+
 class _Segment:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
@@ -62,7 +69,7 @@ class _Segment:
         began = _native.next_serial()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
-        reader = functools.partial(self._note_read, began)
+        reader = functools.partial(_note_read, self.reads, began)
         for tensor in _nests.tensors_in(given):
             reader(tensor)
         settings = {
@@ -92,13 +99,6 @@ class _Segment:
         args = [value for key, value in given.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
         return _native.call_with_grad(True, self.fn, *args, **kwargs)
-
-    def _note_read(self, began: int, tensor: Tensor) -> None:
-        if id(tensor) not in self.reads and not _native.made_since(tensor, began):
-            storage = tensor._peek_storage()
-            if storage is not None:
-                read = _Read(tensor, storage, tensor.inplace_version, tensor.stop_gradient)
-                self.reads[id(tensor)] = read
 
     def _number(self, tensor: Tensor) -> int:
         self.samples.append(_sample(tensor))
@@ -135,13 +135,20 @@ class _Segment:
             saved[len(saved)] = alias, tensor.inplace_version
             return alias
 
+        began = _native.next_serial()
+        readers: list[Callable[[Tensor], None]] = [lambda tensor: unread.discard(id(tensor))]
+        ahead: dict[int, _Read] = {}
+        if self.recording:  # a pass inside the function: this run overtakes the first
+            readers.append(functools.partial(_note_read, ahead, began))
         settings = {
             "hooks": ((keep, lambda alias: alias),),
-            "readers": (lambda tensor: unread.discard(id(tensor)),),
-            "replay_began": _native.next_serial(),
+            "readers": tuple(readers),
+            "replay_began": began,
         }
         with _random.drawing_from(self.draws):
             _modes.call_with(settings, self._call, given)
+        for read in ahead.values():
+            self._check_unwritten(read)  # or the first run would go on to write again
         for tensor, version in zip(unpacked.values(), versions, strict=True):
             if tensor.inplace_version > version:  # the hooks may give the next run that memory
                 raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
@@ -158,14 +165,17 @@ class _Segment:
     def _restore(self, read: _Read) -> None:
         tensor = read.tensor
         tensor._refill(read.storage)
+        self._check_unwritten(read)
+        if tensor.stop_gradient != read.stop_gradient:
+            raise RuntimeError(f"{self.name} cannot run again: {tensor.name}.stop_gradient changed")
+
+    def _check_unwritten(self, read: _Read) -> None:
         version = _native.storage_facts(read.storage)[2]
         if version != read.version:
             raise RuntimeError(
-                f"{self.name} read {tensor.name} at version {read.version}, but it was changed in "
-                f"place and is now at version {version}; clone() it before changing it"
+                f"{self.name} read {read.tensor.name} at version {read.version}, but it was "
+                f"changed in place and is now at version {version}; clone() it before changing it"
             )
-        if tensor.stop_gradient != read.stop_gradient:
-            raise RuntimeError(f"{self.name} cannot run again: {tensor.name}.stop_gradient changed")
 
     def _differs(self, how: str) -> RuntimeError:
         return RuntimeError(
