@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from . import _modes
 from ._convert import as_integers, as_tensor, dtype_or_default
 from ._native import adopt
 from ._rules import WHERE
@@ -52,7 +53,9 @@ def seed(value: int) -> None:
     global _family
     if operator.index(value) < 0:
         raise ValueError(f"a seed must not be negative, and {value} is")
-    family = _family = _Family(operator.index(value))
+    family = _Family(operator.index(value))
+    if _modes.current().replay_began is None:  # other threads have been restarted by the first run
+        _family = family
     _own.generator, _own.follows = family.stream(0), None
 
 

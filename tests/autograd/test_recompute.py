@@ -264,3 +264,15 @@ def test_a_write_that_a_pass_inside_the_function_would_repeat_is_an_error():
     with pytest.raises(RuntimeError, match="changed in place"):
         pt.recompute(fn, leaf(3))
     close(total, [6])
+
+
+def test_a_seed_in_the_second_run_restarts_no_other_thread():
+    def fn(x):
+        pt.seed(5)
+        return pt.dropout(x)
+
+    x = leaf(*[1] * 16)
+    y = pt.recompute(fn, x)
+    before = on_thread(lambda: pt.rand([4]).tolist())
+    close(pt.grad(y, x)[0], y.numpy())
+    assert on_thread(lambda: pt.rand([4]).tolist()) != before
