@@ -15,10 +15,16 @@ if TYPE_CHECKING:
     from ._tensor import Tensor
 
 
+def _flag(keepdim: Any) -> bool:
+    if not isinstance(keepdim, (int, np.bool, np.integer)):  # Paddle's sum has a dtype there
+        raise TypeError(f"keepdim must be True or False, not {keepdim!r}")
+    return bool(keepdim)
+
+
 def _reduce(op: Op, x: Any, axis: Axes, keepdim: bool) -> Tensor:
     tensor = as_tensor(x)
     shape = tensor.shape
-    return op(tensor, as_axes(axis, len(shape)), bool(keepdim), shape)
+    return op(tensor, as_axes(axis, len(shape)), _flag(keepdim), shape)
 
 
 def sum(x: Any, axis: Axes = None, keepdim: bool = False) -> Tensor:
@@ -44,7 +50,8 @@ def min(x: Any, axis: Axes = None, keepdim: bool = False) -> Tensor:
 def argmax(x: Any, axis: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first largest element along an axis, or in the flattened tensor."""
     tensor = as_tensor(x)
-    return rules.ARGMAX(tensor, None if axis is None else as_axis(axis, tensor.ndim), bool(keepdim))
+    along = None if axis is None else as_axis(axis, tensor.ndim)
+    return rules.ARGMAX(tensor, along, _flag(keepdim))
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:

@@ -319,3 +319,11 @@ def test_a_tensor_contains_nothing_but_numbers():
 def test_sigmoid_of_complex_numbers():
     z = np.array([1j, -2 + 1j, 3 - 2j])
     np.testing.assert_allclose(pt.sigmoid(z).numpy(), 1 / (1 + np.exp(-z)))
+
+
+@pytest.mark.parametrize("reduce", [pt.sum, pt.mean, pt.max, pt.min, pt.argmax])
+def test_a_dtype_is_not_taken_for_keepdim(reduce):
+    assert reduce(pt.ones([2, 3]), 1, True).shape == (2, 1)
+    for dtype in ("float64", pt.float64):
+        with pytest.raises(TypeError, match="keepdim"):
+            reduce(pt.ones([2, 3]), 1, dtype)
