@@ -15,7 +15,7 @@ import numpy as np
 from .._object import counts
 from . import _native
 from ._modes import saved_tensors_hooks
-from ._packing import ChangedInPlace, this_pass
+from ._packing import ChangedInPlace, exact, this_pass
 from ._tensor import Storage, Tensor
 
 _RETRIES = 8  # of each end of the storages that were in use, for each tensor saved
@@ -86,6 +86,7 @@ class _Saved:
         return storage
 
 
+@exact
 def _unpack(packed: tuple[Tensor, _Saved | None]) -> Tensor:
     form, saved = packed
     if saved is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,10 +32,19 @@ class _Pass(threading.local):
 this_pass = _native.constant(_Pass())
 
 
+def exact[F: Callable[..., Any]](unpack: F) -> F:
+    """Mark an unpack hook of ours: a result on the saved storage is the view that was saved."""
+    vars(unpack)["_is_exact"] = True
+    return unpack
+
+
 class Packed:
     """What ``pack`` made of a tensor, and what it takes to give the result its history back."""
 
-    __slots__ = ("kept", "origin", "output", "shape", "storage", "unpack_hook", "value", "version")
+    __slots__ = (
+        *("kept", "origin", "original", "output", "shape", "storage", "unpack_hook", "value"),
+        "version",
+    )
 
     def __init__(self, tensor: Tensor, hooks: _modes.Hooks, node: Node | None = None) -> None:
         origin = tensor._origin()
@@ -46,6 +56,9 @@ class Packed:
         self.storage = None if storage is None else weakref.ref(storage)
         self.version = tensor.inplace_version
         pack, self.unpack_hook = hooks
+        for_layer = node is not None and node._node_op is None
+        is_exact = for_layer and getattr(self.unpack_hook, "_is_exact", False) is True
+        self.original = weakref.ref(tensor) if is_exact else None
         self.value = _native.call_with_grad(False, pack, tensor)
         # A hook that keeps the tensor itself means to keep its data, released later or not.
         self.kept = storage if self.value is tensor else None
@@ -66,7 +79,7 @@ class Packed:
                 f"version {change.args[0]} and is now at version {change.args[1]}; clone() it "
                 "before changing it"
             ) from None
-        restored = as_tensor(tensor)
+        restored = self._original_or(as_tensor(tensor))
         if restored.shape != self.shape:
             raise ValueError(
                 f"{name} saved a tensor of shape {self.shape}, but it was unpacked with shape "
@@ -74,6 +87,17 @@ class Packed:
             )
         origin = self.origin if node is None or self.output is None else (node, self.output)
         return restored if _same_place(restored._origin(), origin) else restored._alias(origin)
+
+    def _original_or(self, restored: Tensor) -> Tensor:
+        """A layer may use the attributes of what it saved, or set its ``.grad``."""
+        original = None if self.original is None else self.original()
+        if original is None or self.storage is None:
+            return restored
+        storage = self.storage()
+        if storage is None or restored._peek_storage() is not storage:
+            return restored
+        original._refill(storage)
+        return original if original._peek_storage() is storage else restored
 
     def _check_version(self, unpacked: Any) -> None:
         """A copy still has the saved values; anything in the same memory may not."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _hooks, _modes, _native, _nests, _random
-from ._packing import ChangedInPlace, Packed, this_pass
+from ._packing import ChangedInPlace, Packed, exact, this_pass
 from ._tensor import Storage, Tensor
 
 _SAMPLES = 8
@@ -104,6 +104,7 @@ class _Segment:
         self.samples.append(_sample(tensor))
         return len(self.samples) - 1
 
+    @exact
     def _saved(self, number: int) -> Tensor:
         scratch = {} if this_pass.scratch is None else this_pass.scratch
         replays = scratch.get(_Segment)

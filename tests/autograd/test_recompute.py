@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from layer_kit import Cube, Tanh, close, const, leaf, on_thread, unchanged
+from layer_kit import Cube, Tanh, close, const, layer, leaf, on_thread, unchanged
 
 import pyobjpreserve.tensor as pt
 
@@ -276,3 +276,25 @@ def test_a_seed_in_the_second_run_restarts_no_other_thread():
     before = on_thread(lambda: pt.rand([4]).tolist())
     close(pt.grad(y, x)[0], y.numpy())
     assert on_thread(lambda: pt.rand([4]).tolist()) != before
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("offloaded", [False, True])
+@pytest.mark.parametrize("call", [plain, pt.recompute])
+def test_a_layer_gets_back_the_parameter_that_it_saved(call, offloaded, released, tmp_path):
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    def backward(ctx, g):
+        x, w = ctx.saved_tensor()
+        w.grad = g * x
+        return g * w, None
+
+    x, w, fused = leaf(2), leaf(3), layer(forward, backward)
+    with pt.offload_saved(tmp_path, 0) if offloaded else contextlib.nullcontext():
+        y = call(lambda h: fused.apply(h * h, w), x * 1)
+    if released:
+        w.release_data()
+    y.backward()
+    assert (x.grad.item(), w.grad.item(), w.item()) == (12, 4, 3)
