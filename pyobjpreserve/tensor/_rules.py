@@ -79,12 +79,12 @@ def _power_base(g: Any, x: Any, y: Any) -> Any:
     # The derivative of x**0 is 0 at x = 0 too, where the formula gives 0 * inf.
     if isinstance(y, (int, float)):
         return g * (y * x ** (y - 1 if y else 0))
-    y = y if y.dtype.kind == "f" else CAST(y, g.dtype)
+    y = y if y.dtype == g.dtype else CAST(y, g.dtype)
     return g * y * x ** WHERE(EQUAL(x, 0) * EQUAL(y, 0), 0, y - 1)
 
 
 def _power_exponent(g: Any, x: Any, out: Any) -> Any:
-    if not isinstance(x, (int, float)) and x.dtype.kind != "f":
+    if not isinstance(x, (int, float)) and x.dtype != g.dtype:
         x = CAST(x, g.dtype)
     return g * out * LOG(x + (x == 0))  # 0**y does not change with y
 

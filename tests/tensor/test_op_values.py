@@ -327,3 +327,10 @@ def test_a_dtype_is_not_taken_for_keepdim(reduce):
     for dtype in ("float64", pt.float64):
         with pytest.raises(TypeError, match="keepdim"):
             reduce(pt.ones([2, 3]), 1, dtype)
+
+
+def test_the_derivatives_of_a_power_have_the_precision_of_its_result():
+    narrow, wide = pt.to_tensor(0.1, "float16"), pt.to_tensor(50.0, "float64", stop_gradient=False)
+    a = narrow.item()
+    found = [pt.grad(y, wide)[0].item() for y in (wide**narrow, narrow**wide)]
+    np.testing.assert_allclose(found, [a * 50 ** (a - 1), a**50 * np.log(a)], rtol=1e-12)
