@@ -85,11 +85,11 @@ class PyLayerContext(Node):
     def container(self, value: Any) -> None:
         self._save_nested(value)
 
-    def release_saved(self, tensor: Tensor) -> None:
+    def release_saved(self, t: Tensor) -> None:
         """Drop this context's hold on a tensor's storage, so that it will not be refilled."""
-        if is_tensor(tensor):
-            self._amend_saved(tensor, DROP_STORAGE)
-            (self._held_storages or {}).pop(tensor._serial, None)
+        if is_tensor(t):
+            self._amend_saved(t, DROP_STORAGE)
+            (self._held_storages or {}).pop(t._serial, None)
 
     def hold(self, obj: Any) -> None:
         """Keep the storage of each tensor in nested tuples, lists and dict values."""

@@ -43,17 +43,17 @@ def _origin_of(tensor: Tensor, action: str) -> _native.Origin:
     return origin
 
 
-def register_hook(tensor: Tensor, hook: Hook) -> HookHandle:
-    """Call ``hook(grad)`` when the gradient is complete. A result other than None replaces it."""
-    if not callable(hook):
-        raise TypeError(f"a hook must be callable, not {type(hook).__name__}")
+def register_hook(tensor: Tensor, fn: Hook) -> HookHandle:
+    """Call ``fn(grad)`` when the gradient is complete. A result other than None replaces it."""
+    if not callable(fn):
+        raise TypeError(f"a hook must be callable, not {type(fn).__name__}")
     owner, index = _origin_of(tensor, "register a hook on")
     began = _modes.current().replay_began
     if began is not None and not _native.made_since(owner, began):
         return HookHandle({}, 0)  # the first run has registered it there
     hooks = vars(owner).setdefault("_grad_hooks", {}).setdefault(index, {})
     key = _native.next_serial()
-    hooks[key] = hook
+    hooks[key] = fn
     return HookHandle(hooks, key)
 
 

@@ -148,3 +148,11 @@ def test_a_saved_parameter_that_is_also_returned_keeps_its_own_history():
     x, w = leaf(3), leaf(5)
     y, _ = layer(forward, lambda ctx, g, _: g * ctx.saved_tensor()[0]).apply(x)
     close(pt.grad(pt.grad(y, x, create_graph=True), w)[0], [1])
+
+
+def test_arguments_can_be_passed_by_their_documented_names():
+    x = leaf(2)
+    x.register_hook(fn=lambda g: 10 * g)
+    y = Cube.apply(x)
+    y.grad_fn.release_saved(t=x)
+    close(pt.grad(y, x)[0], [120])
