@@ -20,6 +20,7 @@ from ._packing import ChangedInPlace, Packed, exact, this_pass
 from ._tensor import Storage, Tensor
 
 _SAMPLES = 8
+_FROZEN_DEPTH = 64
 
 
 def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -65,7 +66,7 @@ class _Segment:
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = _modes.current()
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        self.arguments = {key: _frozen(value) for key, value in given.items()}
+        self.arguments = _frozen(given, {})
         began = _native.next_serial()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
@@ -125,7 +126,7 @@ class _Segment:
         packed = {id(v): v for v in self.arguments.values() if isinstance(v, Packed)}
         unpacked = {key: value.unpack(self.name) for key, value in packed.items()}
         versions = [tensor.inplace_version for tensor in unpacked.values()]
-        given = {k: unpacked.get(id(v), _frozen(v)) for k, v in self.arguments.items()}
+        given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments, {}).items()}
         unread = set(reads).difference(map(id, _nests.tensors_in(given)))
         saved: dict[int, tuple[Tensor, int]] = {}
         samples: list[NDArray[Any]] = []
@@ -206,6 +207,19 @@ def _is_plain_activation(value: Any) -> bool:
     return _hooks.PRIVATE.issuperset(vars(value).copy())
 
 
-def _frozen(value: Any) -> Any:
-    """A list or dict argument as it is now, in case the caller or the function changes it."""
-    return value.copy() if type(value) in (list, dict) else value
+def _frozen(value: Any, copies: dict[int, Any], depth: int = _FROZEN_DEPTH) -> Any:
+    """Arrays, lists and dicts as they are now, in case the caller or the function changes them."""
+    kind = type(value)
+    if kind not in (np.ndarray, list, tuple, dict) or not depth:
+        return value
+    if id(value) in copies:
+        return copies[id(value)][1]
+    if kind is tuple:
+        result: Any = tuple(_frozen(item, copies, depth - 1) for item in value)
+    else:
+        result = value.copy("K") if kind is np.ndarray else value.copy()
+    copies[id(value)] = value, result  # before the items, which may lead back here
+    if kind in (list, dict):
+        for key in range(len(result)) if kind is list else result:
+            result[key] = _frozen(result[key], copies, depth - 1)
+    return result

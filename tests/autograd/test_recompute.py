@@ -298,3 +298,11 @@ def test_a_layer_gets_back_the_parameter_that_it_saved(call, offloaded, released
         w.release_data()
     y.backward()
     assert (x.grad.item(), w.grad.item(), w.item()) == (12, 4, 3)
+
+
+def test_arrays_and_nested_lists_among_the_arguments_may_change_afterwards():
+    x, mask, options = leaf(*range(100)), np.ones(100), {"more": ([np.ones(100)], [2])}
+    options["itself"] = options
+    y = pt.recompute(lambda x, a, b: x * a * b["more"][0][0] * b["more"][1][0], x, mask, options)
+    mask[1] = options["more"][0][0][2] = options["more"][1][0] = 0
+    close(pt.grad(y, x)[0], [2] * 100)
