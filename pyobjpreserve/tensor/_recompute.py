@@ -68,6 +68,7 @@ class _Segment:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         self.arguments = _frozen(given, {})
         began = _native.next_serial()
+        originals = given.copy()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
         reader = functools.partial(_note_read, self.reads, began)
@@ -81,6 +82,9 @@ class _Segment:
             return _modes.call_with(settings, self._call, given)
         finally:
             self.recording = False
+            for key, original in originals.items():
+                if given[key] is not original:
+                    _pass_back(given[key], original)
 
     def _pack_activations(self, given: dict[int | str, Any], hooks: _modes.Hooks) -> None:
         """Let the enclosing hooks keep those arguments that an alias can stand in for."""
@@ -205,6 +209,14 @@ def _is_plain_activation(value: Any) -> bool:
     if type(value) is not Tensor or value.is_leaf or not value.has_data:
         return False
     return _hooks.PRIVATE.issuperset(vars(value).copy())
+
+
+def _pass_back(alias: Tensor, original: Tensor) -> None:
+    """What the function asked of an argument's gradient holds for the caller's tensor."""
+    if alias._retained_in is not None and original.requires_grad:
+        original.retain_grads()
+    if alias.stop_gradient:
+        original.stop_gradient = True
 
 
 def _frozen(value: Any, copies: dict[int, Any], depth: int = _FROZEN_DEPTH) -> Any:

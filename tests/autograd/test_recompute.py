@@ -306,3 +306,18 @@ def test_arrays_and_nested_lists_among_the_arguments_may_change_afterwards():
     y = pt.recompute(lambda x, a, b: x * a * b["more"][0][0] * b["more"][1][0], x, mask, options)
     mask[1] = options["more"][0][0][2] = options["more"][1][0] = 0
     close(pt.grad(y, x)[0], [2] * 100)
+
+
+@pytest.mark.parametrize("call", [plain, pt.recompute])
+def test_retaining_and_stopping_an_argument_that_enclosing_hooks_keep(call):
+    def fn(retained, stopped):
+        retained.retain_grads()
+        stopped.stop_gradient = True
+        return retained * stopped
+
+    x = leaf(2)
+    a, b = x * 3, x * 5
+    with pt.saved_tensors_hooks(unchanged, unchanged):
+        y = call(fn, a, b)
+    (y + b).backward()
+    assert (a.grad.item(), x.grad.item()) == (10, 30)
