@@ -117,9 +117,10 @@ def _seed(output: Tensor, given: Any) -> Any:
 
 
 def run_backward(outputs: tuple[Tensor, ...], seeds: Sequence[Any], retain_graph: bool) -> None:
-    checking = bool(_modes.current().anomaly)
+    state = _modes.current()
+    checking, began = bool(state.anomaly), state.replay_began
     sweep = Sweep(outputs, None, (), retain_graph, False, checking)
-    _native.call_with_grad(False, _run, sweep, outputs, seeds, retain_graph, checking, None)
+    _native.call_with_grad(False, _run, sweep, outputs, seeds, retain_graph, checking, None, began)
 
 
 def _run(
@@ -129,6 +130,7 @@ def _run(
     retain: bool,
     checking: bool,
     captured: Captured | None,
+    replay_began: int | None = None,
 ) -> None:
     outer, this_pass.scratch = this_pass.scratch, {}
     results: list[tuple[Tensor, Tensor]] = []
@@ -143,6 +145,8 @@ def _run(
     finally:
         sweep.close()
         this_pass.scratch = outer
+    if replay_began is not None:  # recompute's first run adds to the tensors from outside
+        results = [pair for pair in results if _native.made_since(pair[0], replay_began)]
     results.reverse()
     while results:
         _accumulate(*results.pop())

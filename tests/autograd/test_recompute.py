@@ -321,3 +321,16 @@ def test_retaining_and_stopping_an_argument_that_enclosing_hooks_keep(call):
         y = call(fn, a, b)
     (y + b).backward()
     assert (a.grad.item(), x.grad.item()) == (10, 30)
+
+
+@pytest.mark.parametrize("call", [plain, pt.recompute])
+def test_a_backward_inside_the_function_adds_to_outer_leaves_once(call):
+    def fn(x):
+        probe = x.detach()
+        probe.stop_gradient = False
+        (probe * w).backward()
+        return x * probe.grad
+
+    x, w = leaf(2), leaf(3)
+    call(fn, x).backward()
+    assert (x.grad.item(), w.grad.item()) == (3, 2)
