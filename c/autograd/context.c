@@ -301,6 +301,37 @@ static PyObject *node_replace(PyObject *self, PyObject *const *args, Py_ssize_t 
     Py_RETURN_NONE;
 }
 
+static bool same_plain_shape(const pobj_geometry *a, const pobj_geometry *b)
+{
+    return a && !pobj_layout(a) && !pobj_layout(b) && a->ndim == b->ndim &&
+           memcmp(a->dims, b->dims, a->ndim * sizeof *a->dims) == 0;
+}
+
+/* What backward returned, as a list, if it is None or a tensor of the right shape for each input.
+ * Otherwise None: Python knows the other forms, and the errors. */
+static PyObject *node_accept(PyObject *self, PyObject *returned)
+{
+    graph_node *node = node_of(self);
+    if (!node)
+        return NULL;
+    bool several = PyTuple_CheckExact(returned);
+    PyObject *const *values = several ? &PyTuple_GET_ITEM(returned, 0) : &returned;
+    Py_ssize_t count = several ? PyTuple_GET_SIZE(returned) : 1;
+    pobj_lock_take(&node->head.lock);
+    bool fits = count == node->input_count;
+    pobj_lock_drop(&node->head.lock);
+    for (Py_ssize_t i = 0; fits && i < count; i++) {
+        origin from = origin_of_input(&node->inputs[i]);
+        pobj_tensor *grad = as_tensor(values[i]);
+        fits = values[i] == Py_None ||
+               (grad && from.target && same_plain_shape(atomic_load(&grad->geometry), geometry_at(from)));
+    }
+    PyObject *list = fits ? PyList_New(count) : Py_None;
+    for (Py_ssize_t i = 0; fits && list && i < count; i++)
+        PyList_SET_ITEM(list, i, Py_NewRef(values[i]));
+    return list;
+}
+
 enum { INPUT_ORIGINS, INPUT_SHAPES, INPUT_VERSIONS, OUTPUT_FORMS };
 
 static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
@@ -371,6 +402,7 @@ static PyMethodDef node_methods[] = {
     {"_made_here", node_made, METH_O, NULL},
     {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
     {"_restore_saved", node_restore, METH_O, NULL},
+    {"_accept_plain", node_accept, METH_O, NULL},
     {"_replace_saved", AS_METHOD(node_replace), METH_FASTCALL, NULL},
     {"_amend_saved", node_amend, METH_VARARGS, NULL},
     {0},

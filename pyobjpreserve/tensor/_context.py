@@ -71,10 +71,7 @@ class PyLayerContext(Node):
             tensors = scratch.get(self) or scratch.setdefault(self, unpack_saved(self, packed))
         return tensors if self._saved_nest is None else _nests.rebuild(self._saved_nest, tensors)
 
-    @property
-    def saved_tensors(self) -> Any:
-        """The same as ``saved_tensor()``."""
-        return self.saved_tensor()
+    saved_tensors = property(saved_tensor)
 
     @property
     def container(self) -> Any:
@@ -167,13 +164,17 @@ class PyLayerContext(Node):
         self.grad_in_dtype_consistent = value
 
     def _run_layer(self, grads: list[Tensor | None]) -> list[Any]:
-        layer = self._layer_class
+        backward = self._layer_class.backward
         try:
-            returned = layer.backward(self, *_slots.backward_arguments(self, grads))
+            if len(grads) == 1 and self._output_nest is None:
+                returned = backward(self, grads[0])
+            else:
+                returned = backward(self, *_slots.backward_arguments(self, grads))
         finally:
             if self._packed_saved is not None and this_pass.scratch:
                 this_pass.scratch.pop(self, None)
-        return _slots.input_gradients(self, returned)
+        plain = self._input_slots is None and self._accept_plain(returned)
+        return plain or _slots.input_gradients(self, returned)
 
     def _forget_saved(self) -> None:
         if self._packed_saved is not None or self._held_storages is not None:

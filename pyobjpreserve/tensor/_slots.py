@@ -106,7 +106,7 @@ def replicate_inputs(
 
 
 def backward_arguments(ctx: PyLayerContext, grads: list[Any]) -> list[Any]:
-    if (len(grads) > 1 or grads[0] is None) and ctx.materialize_grads:
+    if len(grads) > 1 and ctx.materialize_grads:  # with no gradient at all, it is not called
         for i, (shape, dtype, layout) in enumerate(ctx._output_forms):
             if grads[i] is None:
                 zeros = _native.adopt(np.zeros(shape, dtype if dtype.kind == "f" else np.float32))
