@@ -47,7 +47,7 @@ def build_with_hooks():
     return builder().build("testing", sources, ["-DPOBJ_TESTING", "-isystem", numpy.get_include()])
 
 
-def isolated(*cases, hooks=False, env=None, aborts=None, prints=""):
+def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil=False):
     """Run the test in a child, once for each case. The child checks that nothing leaked.
 
     ``hooks`` selects the test build. ``aborts`` is the message with which the child must abort.
@@ -60,6 +60,8 @@ def isolated(*cases, hooks=False, env=None, aborts=None, prints=""):
         import pytest
 
         def test(index):
+            if needs_no_gil and "t" not in sys.abiflags:
+                pytest.skip("a thread that waits for the paused one would keep the GIL")
             library = build_with_hooks() if hooks else ""
             done = run_python(
                 "-S", __file__, function.__module__, function.__name__, index, library, env=env

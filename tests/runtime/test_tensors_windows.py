@@ -28,7 +28,7 @@ def release_during(read, tensor):
     return outcome
 
 
-@isolated(hooks=True)
+@isolated(hooks=True, needs_no_gil=True)
 def test_release_data_waits_for_a_read_from_c():
     tensor = tensor_over_a_c_buffer()
     storage = release_during(Paused("load: read", foreign.tensor_read, borrow(tensor)), tensor)
@@ -37,7 +37,7 @@ def test_release_data_waits_for_a_read_from_c():
     assert attached.buffers_freed() == 1
 
 
-@isolated(hooks=True)
+@isolated(hooks=True, needs_no_gil=True)
 def test_release_data_waits_for_an_op():
     tensor = tensor_over_a_c_buffer()
     result = release_during(Paused("snapshot: read", lambda: tensor + 1), tensor)
