@@ -223,6 +223,21 @@ PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refil
 int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint32_t *edges,
               PyObject **grads);
 
+/* NULL with an error unless this is a node; or a layer's, and the values a tuple that it can take. */
+graph_node *node_of(PyObject *self);
+graph_node *layer_of(PyObject *self, PyObject *values);
+
+/* ---- saved.c ---- */
+
+/* Where the node saved one of its outputs, it must now hold it weakly. */
+void weaken_saved_outputs(graph_node *node);
+/* Methods of NodeBase, described in _native.pyi. */
+PyObject *node_save(PyObject *self, PyObject *values);
+PyObject *node_restore(PyObject *self, PyObject *refilling);
+PyObject *node_unsave(PyObject *self, PyObject *value);
+PyObject *node_renew(PyObject *self, PyObject *outputs);
+PyObject *node_replace(PyObject *self, PyObject *aliases);
+
 /* ---- plan.c, sweep.c ---- */
 
 #define NO_VERTEX UINT32_MAX

@@ -1,13 +1,13 @@
 /* The part of Node that reads the native struct, and the steps by which a layer's context becomes
- * a node: link the inputs, save tensors, attach the outputs. */
+ * a node: link the inputs and attach the outputs. */
 #include "autograd.h"
 
-static graph_node *node_of(PyObject *self)
+graph_node *node_of(PyObject *self)
 {
     return (graph_node *)native_typed(self, &node_type, "a graph node");
 }
 
-static graph_node *layer_of(PyObject *self, PyObject *values)
+graph_node *layer_of(PyObject *self, PyObject *values)
 {
     graph_node *node = node_of(self);
     if (node && (node->op || !PyTuple_Check(values) || PyTuple_GET_SIZE(values) >= MAX_OUTPUTS))
@@ -76,45 +76,6 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
     return ok ? used_twice() : NULL;
 }
 
-static PyObject *node_save(PyObject *self, PyObject *values)
-{
-    graph_node *node = layer_of(self, values);
-    if (!node)
-        return NULL;
-    uint32_t size = (uint32_t)PyTuple_GET_SIZE(values), count = 0;
-    for (uint32_t i = 0; i < size; i++)
-        if (!as_tensor(PyTuple_GET_ITEM(values, i)))
-            Py_RETURN_FALSE;
-    saved_tensor *records = pobj_alloc((size + 1) * sizeof *records);
-    if (!records)
-        return PyErr_NoMemory();
-    for (; count < size; count++) {
-        snapshot shot;
-        PyObject *value = PyTuple_GET_ITEM(values, count);
-        if (report_read(value) < 0 || take_snapshot(value, 0, &shot) < 0)
-            break;
-        records[count] = (saved_tensor){pobj_edge_new(&shot.tensor->head, false),
-                                        pobj_edge_of((pobj_object *)shot.storage), shot.version, -1};
-    }
-    bool complete = count == size;
-    pobj_lock_take(&node->head.lock);
-    bool first = !node->saved;
-    if (complete && node->state != NODE_SPENT) {
-        saved_tensor *old = node->saved;
-        count = node->saved_count;
-        node->saved_count = 0;
-        POBJ_FORK_ORDER();
-        node->saved = records;
-        POBJ_FORK_ORDER();
-        node->saved_count = size;
-        touch_saved(records = old, count);
-    }
-    pobj_lock_drop(&node->head.lock);
-    drop_saved(records, count);
-    free(records);
-    return complete ? PyBool_FromLong(first) : NULL;
-}
-
 static bool is_fresh(graph_node *node, pobj_tensor *tensor)
 {
     if (!tensor || !atomic_load(&tensor->geometry) || !pobj_serial_follows(tensor->serial, node->serial))
@@ -129,38 +90,6 @@ static PyObject *node_made(PyObject *self, PyObject *value)
 {
     graph_node *node = node_of(self);
     return node ? PyBool_FromLong(is_fresh(node, as_tensor(value))) : NULL;
-}
-
-/* Where the node saved one of its outputs, it must now hold it weakly. */
-static void weaken_saved_outputs(graph_node *node)
-{
-    for (uint32_t i = 0;; i++) {
-        pobj_lock_take(&node->head.lock);
-        bool more = i < node->saved_count;
-        pobj_field edge = more ? node->saved[i].tensor : pobj_edge_of(NULL);
-        pobj_object *object = pobj_is_weak(edge) ? NULL : pobj_target(pobj_edge_copy(edge));
-        pobj_lock_drop(&node->head.lock);
-        if (!more)
-            return;
-        if (!object)
-            continue;
-        pobj_tensor *tensor = (pobj_tensor *)object;
-        pobj_lock_take(&object->lock);
-        bool is_output = pobj_target(tensor->grad_fn) == &node->head;
-        int32_t index = tensor->output_index;
-        pobj_lock_drop(&object->lock);
-        if (is_output) {
-            edge = pobj_edge_new(object, true);
-            pobj_lock_take(&node->head.lock);
-            if (i < node->saved_count && pobj_target(node->saved[i].tensor) == object) {
-                node->saved[i].role = index;
-                edge = pobj_edge_swap(&node->saved[i].tensor, edge);
-            }
-            pobj_lock_drop(&node->head.lock);
-            pobj_edge_drop(edge);
-        }
-        pobj_release(object);
-    }
 }
 
 /* A write in forward to an input that has a history leaves that history behind. */
@@ -226,78 +155,6 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
         pobj_edge_drop(old);
     }
     weaken_saved_outputs(node);
-    Py_RETURN_NONE;
-}
-
-static PyObject *node_restore(PyObject *self, PyObject *refilling)
-{
-    saved_tensor local[8];
-    uint32_t count;
-    graph_node *node = node_of(self);
-    saved_tensor *records = node ? copy_saved(node, local, 8, &count, NULL) : NULL;
-    if (!records)
-        return NULL;
-    PyObject *result = PyTuple_New(count);
-    for (uint32_t i = 0; result && i < count; i++) {
-        PyObject *tensor = restore_saved(node, &records[i], refilling == Py_True);
-        if (tensor)
-            PyTuple_SET_ITEM(result, i, tensor);
-        else
-            Py_CLEAR(result);
-    }
-    drop_saved(records, count);
-    if (records != local)
-        free(records);
-    return result;
-}
-
-enum { UNSAVE_STORAGE, UNSAVE_ALL, RENEW_VERSION };
-
-/* Applies an action to the records of a tensor, or to all of them if it is None. */
-static PyObject *node_amend(PyObject *self, PyObject *args)
-{
-    PyObject *value;
-    int action;
-    snapshot shot = {0};
-    graph_node *node = node_of(self);
-    if (!node || !PyArg_ParseTuple(args, "Oi", &value, &action) ||
-        (value != Py_None && take_snapshot(value, WITH_ORIGIN | EVEN_IF_STALE, &shot) < 0))
-        return NULL;
-    for (uint32_t i = 0, more = true; more; i++) {
-        saved_tensor old = {0};
-        pobj_lock_take(&node->head.lock);
-        saved_tensor *record = (more = i < node->saved_count) ? &node->saved[i] : NULL;
-        if (record && (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
-                       (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
-            pobj_storage *storage = (pobj_storage *)pobj_target(record->storage);
-            if (action == RENEW_VERSION) /* the tensor itself may be released */
-                record->version = storage ? settled_version(storage) : shot.version;
-            else
-                old.storage = pobj_edge_swap(&record->storage, old.storage);
-            if (action == UNSAVE_ALL)
-                old.tensor = pobj_edge_swap(&record->tensor, old.tensor);
-        }
-        pobj_lock_drop(&node->head.lock);
-        drop_saved(&old, 1);
-    }
-    drop_snapshot(&shot);
-    Py_RETURN_NONE;
-}
-
-/* Makes the records of a tensor stand for its alias, which has the same geometry. */
-static PyObject *node_replace(PyObject *self, PyObject *const *args, Py_ssize_t given)
-{
-    graph_node *node = check_count("_replace_saved", given, 2) ? node_of(self) : NULL;
-    if (!node || !checked_tensor(args[0]) || !checked_tensor(args[1]))
-        return NULL;
-    for (uint32_t i = 0, more = true; more; i++) {
-        pobj_field edge = pobj_edge_new(native_of(args[1]), false);
-        pobj_lock_take(&node->head.lock);
-        if ((more = i < node->saved_count) && pobj_target(node->saved[i].tensor) == native_of(args[0]))
-            edge = pobj_edge_swap(&node->saved[i].tensor, edge);
-        pobj_lock_drop(&node->head.lock);
-        pobj_edge_drop(edge);
-    }
     Py_RETURN_NONE;
 }
 
@@ -403,8 +260,9 @@ static PyMethodDef node_methods[] = {
     {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
     {"_restore_saved", node_restore, METH_O, NULL},
     {"_accept_plain", node_accept, METH_O, NULL},
-    {"_replace_saved", AS_METHOD(node_replace), METH_FASTCALL, NULL},
-    {"_amend_saved", node_amend, METH_VARARGS, NULL},
+    {"_replace_saved", node_replace, METH_O, NULL},
+    {"_renew_saved", node_renew, METH_O, NULL},
+    {"_unsave", node_unsave, METH_O, NULL},
     {0},
 };
 

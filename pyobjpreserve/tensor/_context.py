@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from . import _modes, _nests, _slots
 from ._convert import is_tensor
 from ._node import Node
-from ._packing import DROP_STORAGE, this_pass, unpack_saved
+from ._packing import this_pass, unpack_saved
 
 if TYPE_CHECKING:
     from ._pylayer import PyLayer
@@ -85,7 +85,7 @@ class PyLayerContext(Node):
     def release_saved(self, t: Tensor) -> None:
         """Drop this context's hold on a tensor's storage, so that it will not be refilled."""
         if is_tensor(t):
-            self._amend_saved(t, DROP_STORAGE)
+            self._unsave(t)
             (self._held_storages or {}).pop(t._serial, None)
 
     def hold(self, obj: Any) -> None:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from ._node import Node
     from ._tensor import Tensor
 
-DROP_STORAGE, DROP_ALL, RENEW_VERSION = range(3)
-
 
 class ChangedInPlace(Exception):
     """Raised by our own unpack hooks, with the saved and the present version."""
@@ -130,7 +128,7 @@ def pack_saved(node: Node, hooks: _modes.Hooks, result: Tensor | None = None) ->
     if result is None:
         node._save_flat(())
     else:
-        node._amend_saved(None, DROP_ALL)  # an op's records also say which argument each was
+        node._unsave(None)  # an op's records also say which argument each was
 
 
 def unpack_saved(node: Node, packed: list[Packed]) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from . import _anomaly, _hooks, _modes, _native, _nests, _slots
 from ._context import PyLayerContext
 from ._convert import is_tensor
 from ._native import call_with_grad
-from ._packing import RENEW_VERSION, pack_saved
+from ._packing import pack_saved
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -139,7 +139,8 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
     given = {id(tensor): (shape is not None, version) for tensor, shape, version in edges}
 
     outputs: list[Tensor] = []
-    in_place: list[tuple[Tensor, int]] = []
+    in_place: dict[int, int] = {}  # an output's index: its version when the call began
+    aliases: dict[int, Tensor] = {}
     used: set[int] = set()
     for tensor in tensors:
         key = id(tensor)
@@ -154,19 +155,21 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
             is_result = not tracked and tensor.has_data and tensor.inplace_version != version
             if as_itself and recording:
                 _check_writable(name, tensor, version)
-                in_place.append((tensor, version))
+                in_place[len(outputs)] = version
         outputs.append(tensor if as_itself else tensor._alias(None, True))
         if is_result and not as_itself:
-            ctx._replace_saved(tensor, outputs[-1])  # higher orders need the output's history
+            aliases[tensor._serial] = outputs[-1]  # higher orders need the output's history
         used.add(key)
+    if aliases:
+        ctx._replace_saved(aliases)
 
     if recording:
         ctx._attach_outputs(tuple(outputs), is_stopped, tuple(inputs))
-        for tensor, version in in_place:
-            _native.count_write(tensor, version)
-        for tensor, _ in in_place:
-            ctx._amend_saved(tensor, RENEW_VERSION)
-            _hooks.follow_history(tensor)
+        for index, version in in_place.items():
+            _native.count_write(outputs[index], version)
+            _hooks.follow_history(outputs[index])
+        if in_place:
+            ctx._renew_saved(tuple(t if i in in_place else None for i, t in enumerate(outputs)))
         if isinstance(nest, _nests.Branch):
             ctx._output_nest = _nests.tensors_only(nest)
     if ctx._output_marks is not None:

@@ -159,6 +159,26 @@ def test_a_layer_saves_writes_and_releases_its_input():
     close(x.grad, [np.e])
 
 
+def test_each_of_several_saved_outputs_keeps_its_own_version_and_history():
+    def forward(ctx, a, b, c, first_buffer, second_buffer):
+        ctx.save_for_backward(second_buffer.copy_(pt.exp(2 * c)), b, a, b)
+        ctx.save_for_backward(*ctx.saved_tensor(), first_buffer.copy_(pt.exp(c)))
+        a.copy_(pt.exp(a))
+        b.multiply_(3).copy_(pt.exp(b))
+        return first_buffer, a, second_buffer, b
+
+    def backward(ctx, g1, ga, g2, gb):
+        second, b, a, _, first = ctx.saved_tensor()
+        return ga * a, 3 * gb * b, g1 * first + 2 * g2 * second, None, None
+
+    x = leaf(0)
+    outputs = layer(forward, backward).apply(x * 1, x * 1, x * 1, const(0), const(0))
+    for output, rate in zip(outputs, (1, 1, 2, 3), strict=True):
+        (slope,) = pt.grad(output, x, create_graph=True)
+        close(slope, [rate])
+        close(pt.grad(slope, x, retain_graph=True)[0], [rate * rate])
+
+
 @pytest.mark.parametrize("name", WRITES)
 @pytest.mark.parametrize("target", [unchanged, lambda x: x[:]], ids=["leaf", "view"])
 def test_a_leaf_that_needs_a_gradient_is_not_overwritten(name, target):

@@ -1,0 +1,185 @@
+/* The methods by which Python sets, reads and amends a node's saved records. */
+#include "autograd.h"
+
+PyObject *node_save(PyObject *self, PyObject *values)
+{
+    graph_node *node = layer_of(self, values);
+    if (!node)
+        return NULL;
+    uint32_t size = (uint32_t)PyTuple_GET_SIZE(values), count = 0;
+    for (uint32_t i = 0; i < size; i++)
+        if (!as_tensor(PyTuple_GET_ITEM(values, i)))
+            Py_RETURN_FALSE;
+    saved_tensor *records = pobj_alloc((size + 1) * sizeof *records);
+    if (!records)
+        return PyErr_NoMemory();
+    for (; count < size; count++) {
+        snapshot shot;
+        PyObject *value = PyTuple_GET_ITEM(values, count);
+        if (report_read(value) < 0 || take_snapshot(value, 0, &shot) < 0)
+            break;
+        records[count] = (saved_tensor){pobj_edge_new(&shot.tensor->head, false),
+                                        pobj_edge_of((pobj_object *)shot.storage), shot.version, -1};
+    }
+    bool complete = count == size;
+    pobj_lock_take(&node->head.lock);
+    bool first = !node->saved;
+    if (complete && node->state != NODE_SPENT) {
+        saved_tensor *old = node->saved;
+        count = node->saved_count;
+        node->saved_count = 0;
+        POBJ_FORK_ORDER();
+        node->saved = records;
+        POBJ_FORK_ORDER();
+        node->saved_count = size;
+        touch_saved(records = old, count);
+    }
+    pobj_lock_drop(&node->head.lock);
+    drop_saved(records, count);
+    free(records);
+    return complete ? PyBool_FromLong(first) : NULL;
+}
+
+void weaken_saved_outputs(graph_node *node)
+{
+    for (uint32_t i = 0;; i++) {
+        pobj_lock_take(&node->head.lock);
+        bool more = i < node->saved_count;
+        pobj_field edge = more ? node->saved[i].tensor : pobj_edge_of(NULL);
+        pobj_object *object = pobj_is_weak(edge) ? NULL : pobj_target(pobj_edge_copy(edge));
+        pobj_lock_drop(&node->head.lock);
+        if (!more)
+            return;
+        if (!object)
+            continue;
+        pobj_tensor *tensor = (pobj_tensor *)object;
+        pobj_lock_take(&object->lock);
+        bool is_output = pobj_target(tensor->grad_fn) == &node->head;
+        int32_t index = tensor->output_index;
+        pobj_lock_drop(&object->lock);
+        if (is_output) {
+            edge = pobj_edge_new(object, true);
+            pobj_lock_take(&node->head.lock);
+            if (i < node->saved_count && pobj_target(node->saved[i].tensor) == object) {
+                node->saved[i].role = index;
+                edge = pobj_edge_swap(&node->saved[i].tensor, edge);
+            }
+            pobj_lock_drop(&node->head.lock);
+            pobj_edge_drop(edge);
+        }
+        pobj_release(object);
+    }
+}
+
+PyObject *node_restore(PyObject *self, PyObject *refilling)
+{
+    saved_tensor local[8];
+    uint32_t count;
+    graph_node *node = node_of(self);
+    saved_tensor *records = node ? copy_saved(node, local, 8, &count, NULL) : NULL;
+    if (!records)
+        return NULL;
+    PyObject *result = PyTuple_New(count);
+    for (uint32_t i = 0; result && i < count; i++) {
+        PyObject *tensor = restore_saved(node, &records[i], refilling == Py_True);
+        if (tensor)
+            PyTuple_SET_ITEM(result, i, tensor);
+        else
+            Py_CLEAR(result);
+    }
+    drop_saved(records, count);
+    if (records != local)
+        free(records);
+    return result;
+}
+
+PyObject *node_unsave(PyObject *self, PyObject *value)
+{
+    snapshot shot = {0};
+    graph_node *node = node_of(self);
+    if (!node || (value != Py_None && take_snapshot(value, WITH_ORIGIN | EVEN_IF_STALE, &shot) < 0))
+        return NULL;
+    for (uint32_t i = 0, more = true; more; i++) {
+        saved_tensor old = {0};
+        pobj_lock_take(&node->head.lock);
+        saved_tensor *record = (more = i < node->saved_count) ? &node->saved[i] : NULL;
+        if (record && (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
+                       (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
+            old.storage = pobj_edge_swap(&record->storage, old.storage);
+            if (!shot.tensor)
+                old.tensor = pobj_edge_swap(&record->tensor, old.tensor);
+        }
+        pobj_lock_drop(&node->head.lock);
+        drop_saved(&old, 1);
+    }
+    drop_snapshot(&shot);
+    Py_RETURN_NONE;
+}
+
+PyObject *node_renew(PyObject *self, PyObject *outputs)
+{
+    graph_node *node = layer_of(self, outputs);
+    if (!node)
+        return NULL;
+    for (uint32_t i = 0, more = true; more; i++) {
+        pobj_lock_take(&node->head.lock);
+        int32_t role = (more = i < node->saved_count) ? node->saved[i].role : -1;
+        pobj_lock_drop(&node->head.lock);
+        if (role < 0 || role >= PyTuple_GET_SIZE(outputs) || PyTuple_GET_ITEM(outputs, role) == Py_None)
+            continue;
+        snapshot shot;
+        if (take_snapshot(PyTuple_GET_ITEM(outputs, role), 0, &shot) < 0)
+            return NULL;
+        pobj_lock_take(&node->head.lock);
+        if (i < node->saved_count && node->saved[i].role == role) {
+            /* The record's own storage first, since the tensor may be released. */
+            pobj_storage *storage = (pobj_storage *)pobj_target(node->saved[i].storage);
+            node->saved[i].version = storage ? settled_version(storage) : shot.version;
+        }
+        pobj_lock_drop(&node->head.lock);
+        drop_snapshot(&shot);
+    }
+    Py_RETURN_NONE;
+}
+
+/* Under the lock. Whether there is such a record with a tensor, and that tensor's serial. */
+static bool saved_serial(const graph_node *node, uint32_t i, uint64_t *serial)
+{
+    pobj_tensor *tensor = i < node->saved_count ? (pobj_tensor *)pobj_target(node->saved[i].tensor) : NULL;
+    *serial = tensor ? tensor->serial : 0;
+    return tensor;
+}
+
+PyObject *node_replace(PyObject *self, PyObject *aliases)
+{
+    graph_node *node = node_of(self);
+    if (!node)
+        return NULL;
+    if (!PyDict_Check(aliases))
+        return PyErr_Format(PyExc_TypeError, "expected a dict of aliases, not %T", aliases);
+    for (uint32_t i = 0, more = true; more; i++) {
+        uint64_t serial, now;
+        pobj_lock_take(&node->head.lock);
+        more = i < node->saved_count;
+        bool present = saved_serial(node, i, &serial);
+        pobj_lock_drop(&node->head.lock);
+        if (!present)
+            continue;
+        PyObject *alias = NULL, *key = PyLong_FromUnsignedLongLong(serial);
+        int found = key ? PyDict_GetItemRef(aliases, key, &alias) : -1;
+        Py_XDECREF(key);
+        if (found > 0 && checked_tensor(alias)) {
+            pobj_field edge = pobj_edge_new(native_of(alias), false);
+            pobj_lock_take(&node->head.lock);
+            if (saved_serial(node, i, &now) && now == serial)
+                edge = pobj_edge_swap(&node->saved[i].tensor, edge);
+            pobj_lock_drop(&node->head.lock);
+            pobj_edge_drop(edge);
+        } else if (found) {
+            Py_XDECREF(alias);
+            return NULL;
+        }
+        Py_XDECREF(alias);
+    }
+    Py_RETURN_NONE;
+}
