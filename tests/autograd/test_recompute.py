@@ -266,6 +266,7 @@ def test_a_write_that_a_pass_inside_the_function_would_repeat_is_an_error():
     close(total, [6])
 
 
+@pytest.mark.thread_unsafe(reason="another copy's seed would restart the threads that it watches")
 def test_a_seed_in_the_second_run_restarts_no_other_thread():
     def fn(x):
         pt.seed(5)
