@@ -200,6 +200,14 @@ static inline pobj_geometry *output_geometry(const graph_node *node, size_t inde
     return (pobj_geometry *)(node->outputs + index * pobj_geometry_size(node->output_room));
 }
 
+/* A layer's, behind its edges: each input's storage when the call began, by which a write is noticed
+ * even if the input is released. NULL if it had none, or in no_grad(). These are weak references
+ * that are never upgraded: they keep the two counters readable, and not the data. */
+static inline pobj_storage **input_storages(input_edge *inputs, uint32_t count)
+{
+    return (pobj_storage **)(inputs + count);
+}
+
 static inline origin origin_of_input(const input_edge *edge)
 {
     return (origin){pobj_target(edge->target), edge->index};

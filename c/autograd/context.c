@@ -45,15 +45,19 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
         if (mode.watched)
             Py_RETURN_NONE;
     }
-    input_edge *inputs = pobj_alloc((size + 1) * sizeof *inputs);
+    uint32_t tensors = 0, count = 0;
+    for (size_t i = 0; i < size; i++)
+        tensors += as_tensor(values[i]) != NULL;
+    input_edge *inputs = pobj_alloc(tensors * (sizeof *inputs + sizeof(pobj_storage *)) + 1);
     if (!inputs)
         return PyErr_NoMemory();
-    uint32_t count = 0;
+    pobj_storage **storages = input_storages(inputs, tensors);
     bool tracked = false, ok = true;
     for (size_t i = 0; i < size && ok; i++) {
         snapshot shot;
         if (!as_tensor(values[i]) || !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN : 0, &shot) == 0))
             continue;
+        pobj_weak_retain((pobj_object *)(storages[count] = mode.grad ? shot.storage : NULL));
         inputs[count++] = (input_edge){pobj_edge_of(shot.from.target), shot.from.index, shot.version};
         tracked |= shot.from.target != NULL;
         pobj_release((pobj_object *)shot.storage);
@@ -70,8 +74,10 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
     pobj_lock_drop(&node->head.lock);
     if (linked)
         return PyBool_FromLong(tracked);
-    while (count--)
+    while (count--) {
         pobj_edge_drop(inputs[count].target);
+        pobj_weak_release((pobj_object *)storages[count]);
+    }
     free(inputs);
     return ok ? used_twice() : NULL;
 }
@@ -92,6 +98,11 @@ static PyObject *node_made(PyObject *self, PyObject *value)
     return node ? PyBool_FromLong(is_fresh(node, as_tensor(value))) : NULL;
 }
 
+static pobj_storage *storage_of_input(graph_node *node, uint32_t i)
+{
+    return input_storages(node->inputs, node->input_count)[i];
+}
+
 /* A write in forward to an input that has a history leaves that history behind. */
 static void notice_writes(graph_node *node, PyObject *arguments)
 {
@@ -102,7 +113,9 @@ static void notice_writes(graph_node *node, PyObject *arguments)
         if (!edge || pobj_type_of(pobj_target(edge->target)) != &node_type)
             continue;
         pobj_lock_take(&tensor->head.lock);
-        pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
+        pobj_storage *storage = storage_of_input(node, next - 1);
+        if (!storage) /* it may have been refilled */
+            storage = (pobj_storage *)pobj_target(tensor->storage);
         if (storage && atomic_load(&storage->version) != edge->position)
             atomic_fetch_add(&storage->rewrites, 1);
         pobj_lock_drop(&tensor->head.lock);
@@ -158,6 +171,29 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
     Py_RETURN_NONE;
 }
 
+static PyObject *node_count_write(PyObject *self, PyObject *args)
+{
+    PyObject *value;
+    unsigned int i;
+    graph_node *node = PyArg_ParseTuple(args, "IO", &i, &value) ? layer_of(self, args) : NULL;
+    pobj_tensor *tensor = node ? checked_tensor(value) : NULL;
+    if (!tensor)
+        return NULL;
+    pobj_lock_take(&node->head.lock);
+    pobj_storage *storage = i < node->input_count ? storage_of_input(node, i) : NULL;
+    pobj_lock_drop(&node->head.lock);
+    if (!storage)
+        return PyErr_Format(PyExc_ValueError, "the layer has no input %u with data", i);
+    uint32_t before = node->inputs[i].position;
+    /* Fails if the layer did write, which is then counted already. */
+    atomic_compare_exchange_strong(&storage->version, &before, before + 1);
+    pobj_lock_take(&tensor->head.lock);
+    if (!pobj_target(tensor->storage)) /* put_origin could not say that its history is current */
+        tensor->rewrites = atomic_load(&storage->rewrites);
+    pobj_lock_drop(&tensor->head.lock);
+    Py_RETURN_NONE;
+}
+
 static bool same_plain_shape(const pobj_geometry *a, const pobj_geometry *b)
 {
     return a && !pobj_layout(a) && !pobj_layout(b) && a->ndim == b->ndim &&
@@ -189,7 +225,7 @@ static PyObject *node_accept(PyObject *self, PyObject *returned)
     return list;
 }
 
-enum { INPUT_ORIGINS, INPUT_SHAPES, INPUT_VERSIONS, OUTPUT_FORMS };
+enum { INPUT_ORIGINS, INPUT_SHAPES, INPUT_WRITES, OUTPUT_FORMS };
 
 static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
 {
@@ -199,8 +235,11 @@ static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
                              layout_or_none(geometry));
     }
     origin from = origin_of_input(&node->inputs[i]);
-    if (what == INPUT_VERSIONS)
-        return PyLong_FromUnsignedLong(node->inputs[i].position);
+    if (what == INPUT_WRITES) {
+        pobj_storage *storage = node->op ? NULL : storage_of_input(node, i);
+        return storage ? PyBool_FromLong(atomic_load(&storage->version) != node->inputs[i].position)
+                       : Py_None;
+    }
     if (what == INPUT_ORIGINS)
         return origin_to_python(from);
     return from.target ? shape_of(geometry_at(from)) : Py_None;
@@ -258,6 +297,7 @@ static PyMethodDef node_methods[] = {
     {"_save_flat", node_save, METH_O, NULL},
     {"_made_here", node_made, METH_O, NULL},
     {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
+    {"_count_write", node_count_write, METH_VARARGS, NULL},
     {"_restore_saved", node_restore, METH_O, NULL},
     {"_accept_plain", node_accept, METH_O, NULL},
     {"_replace_saved", node_replace, METH_O, NULL},
@@ -271,7 +311,7 @@ static PyGetSetDef node_getset[] = {
     {"_node_serial", node_serial, NULL, NULL, NULL},
     {"_edge_origins", node_describe, NULL, NULL, (void *)INPUT_ORIGINS},
     {"_edge_shapes", node_describe, NULL, NULL, (void *)INPUT_SHAPES},
-    {"_edge_versions", node_describe, NULL, NULL, (void *)INPUT_VERSIONS},
+    {"_edge_writes", node_describe, NULL, NULL, (void *)INPUT_WRITES},
     {"_output_forms", node_describe, NULL, NULL, (void *)OUTPUT_FORMS},
     {"_keeps_grad_dtype", get_option, set_option, NULL, (void *)NODE_KEEPS_DTYPE},
     {"_never_spent", get_option, set_option, NULL, (void *)NODE_REUSABLE},

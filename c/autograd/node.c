@@ -23,6 +23,8 @@ static void dispose_node(pobj_object *object)
     for (uint32_t i = 0; i < node->output_count; i++)
         Py_XDECREF(pobj_layout(output_geometry(node, i)));
     if (!node->op) {
+        for (uint32_t i = 0; i < node->input_count; i++)
+            pobj_weak_release((pobj_object *)input_storages(node->inputs, node->input_count)[i]);
         free(node->inputs);
         free(node->saved);
         free(node->outputs);

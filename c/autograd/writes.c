@@ -60,19 +60,6 @@ done:
     return result;
 }
 
-static PyObject *count_write(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *value;
-    unsigned int before;
-    snapshot shot;
-    if (!PyArg_ParseTuple(args, "OI", &value, &before) || take_snapshot(value, 0, &shot) < 0)
-        return NULL;
-    if (shot.storage) /* fails if the layer did write, which is then counted already */
-        atomic_compare_exchange_strong(&shot.storage->version, &before, before + 1);
-    drop_snapshot(&shot);
-    Py_RETURN_NONE;
-}
-
 /* ---- .grad ----
  *
  * A .grad that backward made stays the same object as later passes add to it: its storage is
@@ -189,7 +176,6 @@ static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args,
 PyMethodDef write_functions[] = {
     {"version_for_write", version_for_write, METH_O, NULL},
     {"write_in_place", write_in_place, METH_VARARGS, NULL},
-    {"count_write", count_write, METH_VARARGS, NULL},
     {"replace_grad", AS_METHOD(replace_grad), METH_FASTCALL, NULL},
     {"add_to_grad", AS_METHOD(add_to_grad), METH_FASTCALL, NULL},
     {0},

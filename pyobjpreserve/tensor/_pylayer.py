@@ -135,11 +135,11 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
         )
     stopped, not_inplace = ({id(t) for t in marked} for marked in ctx._output_marks or ((), ()))
     is_stopped = tuple(id(tensor) in stopped for tensor in tensors)
-    edges = zip(inputs, ctx._edge_shapes, ctx._edge_versions, strict=True)
-    given = {id(tensor): (shape is not None, version) for tensor, shape, version in edges}
+    shapes, writes = ctx._edge_shapes, ctx._edge_writes
+    given = {id(tensor): position for position, tensor in enumerate(inputs)}
 
     outputs: list[Tensor] = []
-    in_place: dict[int, int] = {}  # an output's index: its version when the call began
+    in_place: dict[int, int] = {}  # an output's index: its position among the inputs
     aliases: dict[int, Tensor] = {}
     used: set[int] = set()
     for tensor in tensors:
@@ -150,12 +150,12 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
             as_itself = ctx._made_here(tensor)
             is_result = as_itself or not _has_own_history(tensor, ctx)
         else:
-            tracked, version = given[key]
+            tracked, written = shapes[given[key]] is not None, writes[given[key]]
             as_itself = key not in stopped and key not in not_inplace and tracked == recording
-            is_result = not tracked and tensor.has_data and tensor.inplace_version != version
+            is_result = not tracked and bool(written)
             if as_itself and recording:
-                _check_writable(name, tensor, version)
-                in_place[len(outputs)] = version
+                _check_writable(name, tensor, written)
+                in_place[len(outputs)] = given[key]
         outputs.append(tensor if as_itself else tensor._alias(None, True))
         if is_result and not as_itself:
             aliases[tensor._serial] = outputs[-1]  # higher orders need the output's history
@@ -165,8 +165,8 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
 
     if recording:
         ctx._attach_outputs(tuple(outputs), is_stopped, tuple(inputs))
-        for index, version in in_place.items():
-            _native.count_write(outputs[index], version)
+        for index, position in in_place.items():
+            ctx._count_write(position, outputs[index])
             _hooks.follow_history(outputs[index])
         if in_place:
             ctx._renew_saved(tuple(t if i in in_place else None for i, t in enumerate(outputs)))
@@ -184,13 +184,18 @@ def _has_own_history(tensor: Tensor, ctx: PyLayerContext) -> bool:
     return not (tensor.is_leaf and _native.made_since(tensor, ctx._node_serial))
 
 
-def _check_writable(name: str, tensor: Tensor, version: int) -> None:
+def _check_writable(name: str, tensor: Tensor, written: bool | None) -> None:
     if tensor.is_leaf:
         raise ValueError(
             f"{name}.forward returned its input {tensor.name}, which counts as changing it in "
             "place, but that is a leaf that needs a gradient: call ctx.mark_not_inplace() on it"
         )
-    if tensor._guarded and tensor.has_data and tensor.inplace_version != version:
+    if written is None:
+        raise RuntimeError(
+            f"{name}.forward returned its input {tensor.name}, which counts as changing it in "
+            "place, but its data was released by release_data(): call ctx.mark_not_inplace() on it"
+        )
+    if written and tensor._guarded:
         raise ValueError(
             f"{name}.forward changed its input {tensor.name} in place, which cannot be recorded on "
             "a view of a leaf that needs a gradient or one made without history: pass a clone()"

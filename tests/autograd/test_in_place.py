@@ -1,6 +1,7 @@
 """In-place ops and views give the right gradient or a clear error, never a wrong one."""
 
 import contextlib
+import weakref
 
 import numpy as np
 import pytest
@@ -155,8 +156,62 @@ def test_a_layer_saves_writes_and_releases_its_input():
         return h
 
     x = leaf(1)
-    layer(forward, lambda ctx, g: g * ctx.saved_tensor()[0]).apply(x * 1).backward()
-    close(x.grad, [np.e])
+    y = layer(forward, lambda ctx, g: g * ctx.saved_tensor()[0]).apply(x * 1)
+    (first,) = pt.grad(y, x, create_graph=True)
+    close(first, [np.e])
+    close(pt.grad(first, x)[0], [np.e])
+
+
+@pytest.mark.parametrize("returned", [True, False])
+def test_a_layer_that_writes_to_a_view_and_releases_it_leaves_its_base_behind(returned):
+    def forward(ctx, view):
+        copy = view.multiply_(2).clone()
+        view.release_data()
+        return view if returned else copy
+
+    base = leaf(1, 2) * 1
+    layer(forward).apply(base[:1])
+    with pytest.raises(RuntimeError, match=STALE):
+        base.sum()
+
+
+def test_a_layer_cannot_hide_a_write_to_a_view_of_a_leaf_by_releasing_it():
+    with pytest.raises(ValueError, match="a view of a leaf"):
+        layer(lambda ctx, view: view.zero_().release_data() or view).apply(leaf(1, 2)[:1])
+
+
+def test_an_input_that_is_released_and_returned_counts_as_changed():
+    x = leaf(2)
+    h = x * 1
+    y = Cube.apply(h)
+    assert layer(lambda ctx, h: h.release_data() or h, lambda ctx, g: -g).apply(h) is h
+    with pytest.raises(RuntimeError, match="saved at version 0 and is now at version 1"):
+        pt.grad(y, x, create_graph=True)
+
+
+def test_an_input_that_was_released_before_the_call_is_not_changed_in_place():
+    x = leaf(2)
+    h = x * 1
+    y = Cube.apply(h)
+    h.release_data()
+    with pytest.raises(RuntimeError, match="released by release_data.*mark_not_inplace"):
+        layer(lambda ctx, h: h).apply(h)
+    negated = layer(lambda ctx, h: ctx.mark_not_inplace(h) or h, lambda ctx, g: -g).apply(h)
+    close(pt.grad(negated, x, retain_graph=True)[0], [-1])
+    close(pt.grad(pt.grad(y, x, create_graph=True), x)[0], [12])
+
+
+def test_an_input_that_a_layer_releases_is_freed_at_once():
+    def forward(ctx, h):
+        storage = weakref.ref(h.storage())
+        result = h * 2
+        h.release_data()
+        alive.append(storage() is not None)
+        return result
+
+    alive = []
+    layer(forward).apply(leaf(1) * 1)
+    assert alive == [False]
 
 
 def test_each_of_several_saved_outputs_keeps_its_own_version_and_history():
@@ -289,9 +344,12 @@ def test_a_layer_that_writes_and_then_fails_leaves_its_input_unusable(by_keyword
         pt.grad(b, x)
 
 
-def test_a_stopped_buffer_that_a_layer_fills_saves_and_returns_is_a_saved_output():
+@pytest.mark.parametrize("released", [False, True])
+def test_a_stopped_buffer_that_a_layer_fills_saves_and_returns_is_a_saved_output(released):
     def forward(ctx, x, out):
         ctx.save_for_backward(out.copy_(x * x))
+        if released:
+            out.release_data()
         return out
 
     x, out = leaf(3), const(0)
