@@ -325,6 +325,26 @@ def test_retaining_and_stopping_an_argument_that_enclosing_hooks_keep(call):
 
 
 @pytest.mark.parametrize("call", [plain, pt.recompute])
+def test_an_argument_that_enclosing_hooks_keep_is_returned_as_itself(call):
+    h, rest = leaf(2) * 3, [1]
+    with pt.saved_tensors_hooks(unchanged, unchanged):
+        assert call(unchanged, h) is h
+        y, [same], other = call(lambda a: call(lambda b: (b * b, [b], rest), a), h)
+    assert same is h and other is rest
+    h.retain_grads()
+    (y + same).backward()
+    close(same.grad, [13])
+
+
+@pytest.mark.parametrize("call", [plain, pt.recompute])
+def test_an_argument_that_is_changed_and_returned_keeps_its_new_history(call):
+    x = leaf(2)
+    with pt.saved_tensors_hooks(unchanged, unchanged):
+        y = call(lambda h: h.add_(x), x * 3)
+    close(pt.grad(y, x)[0], [4])
+
+
+@pytest.mark.parametrize("call", [plain, pt.recompute])
 def test_a_backward_inside_the_function_adds_to_outer_leaves_once(call):
     def fn(x):
         probe = x.detach()
