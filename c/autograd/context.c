@@ -103,6 +103,18 @@ static pobj_storage *storage_of_input(graph_node *node, uint32_t i)
     return input_storages(node->inputs, node->input_count)[i];
 }
 
+/* The same with the version that it had, or NULL unless position is that of a layer's input. */
+static pobj_storage *storage_at(graph_node *node, PyObject *position, uint32_t *version)
+{
+    int overflow;
+    long i = PyLong_CheckExact(position) ? PyLong_AsLongAndOverflow(position, &overflow) : -1;
+    pobj_lock_take(&node->head.lock);
+    bool exists = !node->op && i >= 0 && i < (long)node->input_count;
+    pobj_lock_drop(&node->head.lock);
+    *version = exists ? node->inputs[i].position : 0;
+    return exists ? storage_of_input(node, (uint32_t)i) : NULL;
+}
+
 /* A write in forward to an input that has a history leaves that history behind. */
 static void notice_writes(graph_node *node, PyObject *arguments)
 {
@@ -124,11 +136,11 @@ static void notice_writes(graph_node *node, PyObject *arguments)
 
 static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t given)
 {
-    graph_node *node = check_count("_attach", given, 3) ? layer_of(self, args[0]) : NULL;
-    if (!node || !layer_of(self, args[1]) || !layer_of(self, args[2]))
+    graph_node *node = check_count("_attach", given, 4) ? layer_of(self, args[0]) : NULL;
+    if (!node || !layer_of(self, args[1]) || !layer_of(self, args[2]) || !layer_of(self, args[3]))
         return NULL;
-    notice_writes(node, args[2]);
-    PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0), *stopped = args[1];
+    notice_writes(node, args[3]);
+    PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0), *stopped = args[1], *sources = args[2];
     uint32_t count = (uint32_t)PyTuple_GET_SIZE(args[0]);
     uint8_t room = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -161,9 +173,14 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
         if (i < PyTuple_GET_SIZE(stopped) && PyTuple_GET_ITEM(stopped, i) == Py_True)
             continue;
         pobj_tensor *tensor = as_tensor(values[i]);
+        uint32_t version;
+        pobj_storage *source =
+            i < PyTuple_GET_SIZE(sources) ? storage_at(node, PyTuple_GET_ITEM(sources, i), &version) : NULL;
         pobj_retain(&node->head);
         pobj_lock_take(&tensor->head.lock);
         pobj_field old = put_origin(tensor, (origin){&node->head, i});
+        if (source && !pobj_target(tensor->storage)) /* its history is current, should it be refilled */
+            tensor->rewrites = atomic_load(&source->rewrites);
         pobj_lock_drop(&tensor->head.lock);
         pobj_edge_drop(old);
     }
@@ -171,27 +188,14 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
     Py_RETURN_NONE;
 }
 
-static PyObject *node_count_write(PyObject *self, PyObject *args)
+static PyObject *node_count_write(PyObject *self, PyObject *position)
 {
-    PyObject *value;
-    unsigned int i;
-    graph_node *node = PyArg_ParseTuple(args, "IO", &i, &value) ? layer_of(self, args) : NULL;
-    pobj_tensor *tensor = node ? checked_tensor(value) : NULL;
-    if (!tensor)
-        return NULL;
-    pobj_lock_take(&node->head.lock);
-    pobj_storage *storage = i < node->input_count ? storage_of_input(node, i) : NULL;
-    pobj_lock_drop(&node->head.lock);
-    if (!storage)
-        return PyErr_Format(PyExc_ValueError, "the layer has no input %u with data", i);
-    uint32_t before = node->inputs[i].position;
-    /* Fails if the layer did write, which is then counted already. */
-    atomic_compare_exchange_strong(&storage->version, &before, before + 1);
-    pobj_lock_take(&tensor->head.lock);
-    if (!pobj_target(tensor->storage)) /* put_origin could not say that its history is current */
-        tensor->rewrites = atomic_load(&storage->rewrites);
-    pobj_lock_drop(&tensor->head.lock);
-    Py_RETURN_NONE;
+    uint32_t before;
+    graph_node *node = node_of(self);
+    pobj_storage *storage = node ? storage_at(node, position, &before) : NULL;
+    if (storage) /* fails if the layer did write, which is then counted already */
+        atomic_compare_exchange_strong(&storage->version, &before, before + 1);
+    return node ? Py_None : NULL;
 }
 
 static bool same_plain_shape(const pobj_geometry *a, const pobj_geometry *b)
@@ -297,7 +301,7 @@ static PyMethodDef node_methods[] = {
     {"_save_flat", node_save, METH_O, NULL},
     {"_made_here", node_made, METH_O, NULL},
     {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
-    {"_count_write", node_count_write, METH_VARARGS, NULL},
+    {"_count_write", node_count_write, METH_O, NULL},
     {"_restore_saved", node_restore, METH_O, NULL},
     {"_accept_plain", node_accept, METH_O, NULL},
     {"_replace_saved", node_replace, METH_O, NULL},

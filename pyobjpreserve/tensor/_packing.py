@@ -84,7 +84,7 @@ class Packed:
                 f"{restored.shape}"
             )
         origin = self.origin if node is None or self.output is None else (node, self.output)
-        return restored if same_place(restored._origin(), origin) else restored._alias(origin)
+        return restored if _same_place(restored._origin(), origin) else restored._alias(origin)
 
     def _original_or(self, restored: Tensor) -> Tensor:
         """A layer may use the attributes of what it saved, or set its ``.grad``."""
@@ -109,7 +109,7 @@ class Packed:
             raise ChangedInPlace(self.version, version)
 
 
-def same_place(a: _native.Origin | None, b: _native.Origin | None) -> bool:
+def _same_place(a: _native.Origin | None, b: _native.Origin | None) -> bool:
     return a is b or (a is not None and b is not None and a[0] is b[0] and a[1] == b[1])
 
 

@@ -56,7 +56,7 @@ class PyLayer:
             raise
         if ctx._made_here(returned) and ctx._output_marks is None:
             if recording:
-                ctx._attach_outputs((returned,), (), args)
+                ctx._attach_outputs((returned,), (), (), args)
             return returned
         return _finish(ctx, [arg for arg in args if is_tensor(arg)], returned, recording)
 
@@ -76,7 +76,7 @@ def _name_layer(error: BaseException, layer: type[PyLayer]) -> None:
 def _abandon(ctx: PyLayerContext, inputs: Sequence[Any]) -> None:
     """The call has failed, but its writes to its inputs have still left their histories behind."""
     if not ctx._output_forms:
-        ctx._attach_outputs((), (), tuple(inputs))
+        ctx._attach_outputs((), (), (), tuple(inputs))
 
 
 def _apply_in_full(ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -164,9 +164,10 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
         ctx._replace_saved(aliases)
 
     if recording:
-        ctx._attach_outputs(tuple(outputs), is_stopped, tuple(inputs))
+        sources = tuple(given.get(id(tensor)) for tensor in tensors)
+        ctx._attach_outputs(tuple(outputs), is_stopped, sources, tuple(inputs))
         for index, position in in_place.items():
-            ctx._count_write(position, outputs[index])
+            ctx._count_write(position)
             _hooks.follow_history(outputs[index])
         if in_place:
             ctx._renew_saved(tuple(t if i in in_place else None for i, t in enumerate(outputs)))
@@ -193,7 +194,8 @@ def _check_writable(name: str, tensor: Tensor, written: bool | None) -> None:
     if written is None:
         raise RuntimeError(
             f"{name}.forward returned its input {tensor.name}, which counts as changing it in "
-            "place, but its data was released by release_data(): call ctx.mark_not_inplace() on it"
+            "place, but it was released by release_data() before the call: refill it first, or "
+            "call ctx.mark_not_inplace() on it if the layer does not write to it"
         )
     if written and tensor._guarded:
         raise ValueError(

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _hooks, _modes, _native, _nests, _random
-from ._packing import ChangedInPlace, Packed, exact, same_place, this_pass
+from ._packing import ChangedInPlace, Packed, exact, this_pass
 from ._tensor import Storage, Tensor
 
 _SAMPLES = 8
@@ -71,7 +71,6 @@ class _Segment:
         originals = given.copy()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
-        stand_ins = [(given[k], value) for k, value in originals.items() if given[k] is not value]
         reader = functools.partial(_note_read, self.reads, began)
         for tensor in _nests.tensors_in(given):
             reader(tensor)
@@ -80,12 +79,12 @@ class _Segment:
             "readers": (*state.readers, reader),
         }
         try:
-            result = _modes.call_with(settings, self._call, given)
+            return _modes.call_with(settings, self._call, given)
         finally:
             self.recording = False
-            for alias, original in stand_ins:
-                _pass_back(alias, original)
-        return _with_originals(result, stand_ins) if stand_ins else result
+            for key, original in originals.items():
+                if given[key] is not original:
+                    _pass_back(given[key], original)
 
     def _pack_activations(self, given: dict[int | str, Any], hooks: _modes.Hooks) -> None:
         """Let the enclosing hooks keep those arguments that an alias can stand in for."""
@@ -100,6 +99,7 @@ class _Segment:
                         Packed(value._alias(origin), hooks),
                     )
                 given[key], self.arguments[key] = done[id(value)]
+                _retain_like(given[key], value)
 
     def _call(self, given: dict[int | str, Any]) -> Any:
         args = [value for key, value in given.items() if isinstance(key, int)]
@@ -212,23 +212,17 @@ def _is_plain_activation(value: Any) -> bool:
     return _hooks.PRIVATE.issuperset(vars(value).copy())
 
 
+def _retain_like(tensor: Tensor, model: Tensor) -> None:
+    if model._retained_in is not None and tensor.requires_grad:
+        tensor.retain_grads()
+
+
 def _pass_back(alias: Tensor, original: Tensor) -> None:
     """What the function asked of an argument's gradient holds for the caller's tensor."""
-    if alias._retained_in is not None and original.requires_grad:
-        original.retain_grads()
+    _retain_like(original, alias)
+    _retain_like(alias, original)  # the function may have returned it
     if alias.stop_gradient:
         original.stop_gradient = True
-
-
-def _with_originals(result: Any, stand_ins: list[tuple[Tensor, Tensor]]) -> Any:
-    """An argument that the function returns unchanged is the caller's own tensor again."""
-    originals = {id(a): b for a, b in stand_ins if same_place(a._origin(), b._origin())}
-
-    def holds_alias(value: Any) -> bool:
-        return any(id(tensor) in originals for tensor in _nests.tensors_in(value))
-
-    nest, tensors = _nests.flatten(result, "recompute's result", holds_alias, lambda _: None)
-    return _nests.rebuild(nest, [originals.get(id(tensor), tensor) for tensor in tensors])
 
 
 def _frozen(value: Any, copies: dict[int, Any], depth: int = _FROZEN_DEPTH) -> Any:

@@ -352,8 +352,9 @@ def test_a_stopped_buffer_that_a_layer_fills_saves_and_returns_is_a_saved_output
             out.release_data()
         return out
 
-    x, out = leaf(3), const(0)
+    x, out = leaf(3), (leaf(0) * 1).add_(1).detach()  # its storage has had a recorded write
     y = layer(forward, lambda ctx, g: 2 * g * pt.sqrt(ctx.saved_tensor()[0])).apply(x, out)
     (first,) = pt.grad(y, x, create_graph=True)
     close(pt.grad(first * x, x)[0], [12])
+    close(y * 2, [18])
     assert out.stop_gradient

@@ -325,15 +325,34 @@ def test_retaining_and_stopping_an_argument_that_enclosing_hooks_keep(call):
 
 
 @pytest.mark.parametrize("call", [plain, pt.recompute])
-def test_an_argument_that_enclosing_hooks_keep_is_returned_as_itself(call):
-    h, rest = leaf(2) * 3, [1]
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_returned_argument_that_enclosing_hooks_keep_retains_its_grad(call, inside):
+    def fn(a):
+        if inside:
+            h.retain_grads()
+            return a * a, {"same": a}
+        return call(lambda b: (b * b, {"same": b}), a)
+
+    h = leaf(2) * 3
+    if not inside:
+        h.retain_grads()
     with pt.saved_tensors_hooks(unchanged, unchanged):
-        assert call(unchanged, h) is h
-        y, [same], other = call(lambda a: call(lambda b: (b * b, [b], rest), a), h)
-    assert same is h and other is rest
-    h.retain_grads()
-    (y + same).backward()
-    close(same.grad, [13])
+        y, rest = call(fn, h)
+    (y + rest["same"]).backward()
+    assert rest["same"].grad.item() == h.grad.item() == 13
+
+
+@pytest.mark.parametrize("call", [plain, pt.recompute])
+def test_the_result_is_what_the_function_returned(call):
+    def fn(a):
+        a.scale = 10
+        skips.append(a)
+        return skips
+
+    skips = []
+    with pt.saved_tensors_hooks(unchanged, unchanged):
+        assert call(fn, leaf(2) * 3) is skips
+    assert skips[0].scale == 10
 
 
 @pytest.mark.parametrize("call", [plain, pt.recompute])
