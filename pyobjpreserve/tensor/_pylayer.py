@@ -139,7 +139,7 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
     given = {id(tensor): position for position, tensor in enumerate(inputs)}
 
     outputs: list[Tensor] = []
-    in_place: dict[int, int] = {}  # an output's index: its position among the inputs
+    in_place: set[int] = set()  # the indexes of outputs
     aliases: dict[int, Tensor] = {}
     used: set[int] = set()
     for tensor in tensors:
@@ -155,7 +155,7 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
             is_result = not tracked and bool(written)
             if as_itself and recording:
                 _check_writable(name, tensor, written)
-                in_place[len(outputs)] = given[key]
+                in_place.add(len(outputs))
         outputs.append(tensor if as_itself else tensor._alias(None, True))
         if is_result and not as_itself:
             aliases[tensor._serial] = outputs[-1]  # higher orders need the output's history
@@ -166,8 +166,8 @@ def _attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, record
     if recording:
         sources = tuple(given.get(id(tensor)) for tensor in tensors)
         ctx._attach_outputs(tuple(outputs), is_stopped, sources, tuple(inputs))
-        for index, position in in_place.items():
-            ctx._count_write(position)
+        for index in in_place:
+            ctx._count_write(given[id(outputs[index])])
             _hooks.follow_history(outputs[index])
         if in_place:
             ctx._renew_saved(tuple(t if i in in_place else None for i, t in enumerate(outputs)))
