@@ -160,6 +160,8 @@ def test_a_layer_saves_writes_and_releases_its_input():
     (first,) = pt.grad(y, x, create_graph=True)
     close(first, [np.e])
     close(pt.grad(first, x)[0], [np.e])
+    layer(forward, lambda ctx, g: g * ctx.saved_tensor()[0]).apply(x * 1).backward()
+    close(x.grad, [np.e])
 
 
 @pytest.mark.parametrize("returned", [True, False])
