@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._notes import add_note
-from ..tensor import _random
+from ..tensor._ops import _random
 from ._link import AnotherRankFailed, Link, Outcome
 from ._mpi import run_on_mpi
 from ._rank import UNDER_MPI, running

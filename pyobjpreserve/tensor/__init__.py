@@ -2,10 +2,18 @@
 
 import numpy as _np
 
-from . import _watch as _watch
-from ._anomaly import detect_anomaly
-from ._context import PyLayerContext
-from ._creation import (
+from . import _former_modules as _former_modules
+from ._graph import _watch as _watch
+from ._graph._anomaly import detect_anomaly
+from ._graph._engine import backward, grad
+from ._graph._gradcheck import gradcheck
+from ._graph._inplace import add_, copy_, multiply_, subtract_, zero_
+from ._graph._modes import enable_grad, no_grad, saved_tensors_hooks, set_grad_enabled
+from ._graph._node import Node
+from ._layers._context import PyLayerContext
+from ._layers._pylayer import PyLayer, once_differentiable
+from ._native import is_grad_enabled
+from ._ops._creation import (
     arange,
     empty,
     from_dlpack,
@@ -17,10 +25,7 @@ from ._creation import (
     zeros,
     zeros_like,
 )
-from ._engine import backward, grad
-from ._gradcheck import gradcheck
-from ._inplace import add_, copy_, multiply_, subtract_, zero_
-from ._math import (
+from ._ops._math import (
     abs,
     add,
     allclose,
@@ -45,16 +50,14 @@ from ._math import (
     tanh,
     where,
 )
-from ._modes import enable_grad, no_grad, saved_tensors_hooks, set_grad_enabled
-from ._native import is_grad_enabled
-from ._node import Node
-from ._offload import offload_saved
-from ._pylayer import PyLayer, once_differentiable
-from ._random import dropout, rand, randn, seed
-from ._recompute import recompute
-from ._reductions import argmax, cross_entropy, log_softmax, max, mean, min, softmax, sum
-from ._shapes import concat, flatten, reshape, split, stack, transpose
-from ._tensor import Storage, Tensor
+from ._ops._random import dropout, rand, randn, seed
+from ._ops._reductions import argmax, cross_entropy, log_softmax, max, mean, min, softmax, sum
+from ._ops._shapes import concat, flatten, reshape, split, stack, transpose
+from ._saved._offload import offload_saved
+from ._saved._recompute import recompute
+from ._storage import Storage
+from ._tensor import Tensor
+from ._warning import GradientWarning
 
 bool = _np.dtype("bool")
 int8 = _np.dtype("int8")
@@ -72,6 +75,7 @@ complex64 = _np.dtype("complex64")
 complex128 = _np.dtype("complex128")
 
 __all__ = [
+    "GradientWarning",
     "Node",
     "PyLayer",
     "PyLayerContext",

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _hooks, _math, _native
-from . import _rules as rules
+from . import _native
 from ._convert import as_operands, as_tensor, is_tensor
+from ._graph import _hooks
 from ._layout import whole
 from ._nests import flatten, holds_tensor, rebuild, tensors_in
+from ._ops import _math
+from ._ops import _rules as rules
 
 if TYPE_CHECKING:
     from ._tensor import Tensor

@@ -5,9 +5,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._runtime import Wrapper
+from ._graph._node import Node
 from ._layout import Layout
-from ._node import Node
-from ._tensor import Storage, Tensor
+from ._storage import Storage
+from ._tensor import Tensor
 
 # Where a gradient goes: an output of a node, or a leaf and 0.
 type Origin = tuple[Node | Tensor, int]

@@ -1,53 +1,29 @@
-"""The Tensor class: its own attributes, and the ops as methods and operators."""
+"""The Tensor class: its own attributes, and what Python's protocols see of it."""
 
 from __future__ import annotations
 
 import math
 import operator
 import sys
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._object import Object
-from . import _engine, _hooks, _inplace, _interop, _math, _native, _random, _reductions, _shapes
-from . import _rules as rules
-from ._convert import PYTHON_SCALARS, as_array, as_index, as_operand
+from . import _interop
+from ._convert import as_array
+from ._graph import _engine, _hooks
 from ._layout import Layout, values_of
 from ._native import TensorBase
+from ._ops import _rules as rules
+from ._ops._methods import OpMethods, operate
 
 _SERIAL_BITS = 36  # POBJ_SERIAL_BITS
-_ARRAY_LIKE = _native.constant(
-    (TensorBase, np.ndarray, np.generic, list, tuple, int, float, complex)
-)
 _WEAK_CONTAINERS = frozenset({"weakref", "_weakrefset"})
 
 
-class Storage(Object, native="pyobjpreserve.Storage"):
-    """The memory that a tensor and its aliases share."""
-
-    __module__ = "pyobjpreserve.tensor"
-
-    @property
-    def nbytes(self) -> int:
-        """Its size."""
-        return _native.storage_facts(self)[1]
-
-    def __repr__(self) -> str:
-        return f"<Storage of {self.nbytes} bytes at {id(self):#x}>"
-
-
-def _mixed(op: _native.Op, tensor: Tensor, other: Any, reflected: bool = False) -> Tensor:
-    if type(other) not in PYTHON_SCALARS:
-        if not isinstance(other, _ARRAY_LIKE):
-            return NotImplemented  # type: ignore[no-any-return]
-        other = as_operand(other, tensor)
-    return op(other, tensor) if reflected else op(tensor, other)
-
-
-class Tensor(TensorBase, Object, native="pyobjpreserve.Tensor"):
+class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     """An array that remembers how it was computed. The constructor copies, like ``to_tensor``."""
 
     __module__ = "pyobjpreserve.tensor"
@@ -85,11 +61,6 @@ class Tensor(TensorBase, Object, native="pyobjpreserve.Tensor"):
         """The number of elements."""
         return math.prod(self.shape)
 
-    @property
-    def T(self) -> Tensor:
-        """A view with the axes reversed."""
-        return _shapes.transpose(self)
-
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements."""
         return np.array(values_of(self), self.dtype, order="C")
@@ -107,10 +78,6 @@ class Tensor(TensorBase, Object, native="pyobjpreserve.Tensor"):
     def detach(self) -> Tensor:
         """A stopped tensor on the same storage."""
         return self._alias()
-
-    def clone(self) -> Tensor:
-        """A copy, through which gradients flow."""
-        return rules.CLONE(self)
 
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Add this tensor's gradients to the leaves' ``.grad``. ``grad`` defaults to ones."""
@@ -147,159 +114,23 @@ class Tensor(TensorBase, Object, native="pyobjpreserve.Tensor"):
     register_hook = _hooks.register_hook
     retain_grads = _hooks.retain_grads
 
-    add = _math.add
-    subtract = _math.subtract
-    multiply = _math.multiply
-    divide = _math.divide
-    pow = _math.pow
-    matmul = _math.matmul
-    maximum = _math.maximum
-    minimum = _math.minimum
-    exp = _math.exp
-    log = _math.log
-    sqrt = _math.sqrt
-    square = _math.square
-    abs = _math.abs
-    sin = _math.sin
-    cos = _math.cos
-    tanh = _math.tanh
-    sigmoid = _math.sigmoid
-    relu = _math.relu
-    clip = _math.clip
-    where = _math.where
-    cast = _math.cast
-    equal_all = _math.equal_all
-    allclose = _math.allclose
-    astype = _math.cast
-    sum = _reductions.sum
-    mean = _reductions.mean
-    max = _reductions.max
-    min = _reductions.min
-    argmax = _reductions.argmax
-    softmax = _reductions.softmax
-    log_softmax = _reductions.log_softmax
-    cross_entropy = _reductions.cross_entropy
-    reshape = _shapes.reshape
-    flatten = _shapes.flatten
-    transpose = _shapes.transpose
-    split = _shapes.split
-    dropout = _random.dropout
-    add_ = _inplace.add_
-    subtract_ = _inplace.subtract_
-    multiply_ = _inplace.multiply_
-    zero_ = _inplace.zero_
-    copy_ = _inplace.copy_
-
-    def __add__(self, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.ADD(self, other)
-        return _mixed(rules.ADD, self, other)
-
-    def __radd__(self, other: Any) -> Tensor:
-        return _mixed(rules.ADD, self, other, True)
-
-    def __sub__(self, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.SUBTRACT(self, other)
-        return _mixed(rules.SUBTRACT, self, other)
-
-    def __rsub__(self, other: Any) -> Tensor:
-        return _mixed(rules.SUBTRACT, self, other, True)
-
-    def __mul__(self, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.MULTIPLY(self, other)
-        return _mixed(rules.MULTIPLY, self, other)
-
-    def __rmul__(self, other: Any) -> Tensor:
-        return _mixed(rules.MULTIPLY, self, other, True)
-
-    def __truediv__(self, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.DIVIDE(self, other)
-        return _mixed(rules.DIVIDE, self, other)
-
-    def __rtruediv__(self, other: Any) -> Tensor:
-        return _mixed(rules.DIVIDE, self, other, True)
-
-    def __pow__(self, other: Any) -> Tensor:
-        return _mixed(rules.POWER, self, other)
-
-    def __rpow__(self, other: Any) -> Tensor:
-        return _mixed(rules.POWER, self, other, True)
-
-    def __and__(self, other: Any) -> Tensor:
-        return _mixed(rules.AND, self, other)
-
-    def __rand__(self, other: Any) -> Tensor:
-        return _mixed(rules.AND, self, other, True)
-
-    def __or__(self, other: Any) -> Tensor:
-        return _mixed(rules.OR, self, other)
-
-    def __ror__(self, other: Any) -> Tensor:
-        return _mixed(rules.OR, self, other, True)
-
-    def __lt__(self, other: Any) -> Tensor:
-        return _mixed(rules.LESS, self, other)
-
-    def __le__(self, other: Any) -> Tensor:
-        return _mixed(rules.LESS_EQUAL, self, other)
-
-    def __gt__(self, other: Any) -> Tensor:
-        return _mixed(rules.GREATER, self, other)
-
-    def __ge__(self, other: Any) -> Tensor:
-        return _mixed(rules.GREATER_EQUAL, self, other)
-
     def __eq__(self, other: Any) -> Any:
         # A weak container finds its key by comparing the tensor with itself.
         if other is self:
             caller = sys._getframe().f_back
             if caller is not None and caller.f_globals.get("__name__") in _WEAK_CONTAINERS:
                 return True
-        return _mixed(rules.EQUAL, self, other)
+        return operate(rules.EQUAL, self, other)
 
     def __ne__(self, other: Any) -> Any:
-        return _mixed(rules.NOT_EQUAL, self, other)
+        return operate(rules.NOT_EQUAL, self, other)
 
     __hash__ = object.__hash__
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return _math.matmul(self, other) if isinstance(other, _ARRAY_LIKE) else NotImplemented
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return _math.matmul(other, self) if isinstance(other, _ARRAY_LIKE) else NotImplemented
-
-    def __neg__(self) -> Tensor:
-        return rules.NEGATIVE(self)
-
-    def __pos__(self) -> Self:
-        return self
-
-    def __invert__(self) -> Tensor:
-        return rules.INVERT(self)
-
-    __abs__ = _math.abs
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return rules.INDEX(self, as_index(index), self.shape)
-
-    __setitem__ = _inplace.set_item
 
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a tensor with no axes has no length")
         return self.shape[0]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        length = len(self)
-        if length and self.requires_grad and _native.is_grad_enabled():
-            return (row[0] for row in _shapes.split(self, length))
-        return (self[i] for i in range(length))
-
-    def __contains__(self, value: Any) -> bool:
-        return isinstance(value, _ARRAY_LIKE) and bool(values_of(self == value).any())
 
     def __bool__(self) -> bool:
         if self.size != 1:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native import Op
 from . import _kernels
-from ._native import Op
 
 _SPECIAL_SOURCES = {"out": -1, "position": -2}
 

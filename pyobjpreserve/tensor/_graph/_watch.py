@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from . import _anomaly, _modes, _native
-from ._packing import pack_saved
+from .. import _native
+from .._saved._packing import pack_saved
+from . import _anomaly, _modes
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 def after_op(op: _native.Op, args: tuple[Any, ...], result: Tensor) -> None:

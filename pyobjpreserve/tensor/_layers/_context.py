@@ -6,14 +6,17 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from . import _modes, _nests, _slots
-from ._convert import is_tensor
-from ._node import Node
-from ._packing import this_pass, unpack_saved
+from .. import _nests
+from .._convert import is_tensor
+from .._graph import _modes
+from .._graph._node import Node
+from .._saved._packing import this_pass, unpack_saved
+from . import _slots
 
 if TYPE_CHECKING:
+    from .._storage import Storage
+    from .._tensor import Tensor
     from ._pylayer import PyLayer
-    from ._tensor import Storage, Tensor
 
 
 def _only_none(value: Any) -> None:

@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _hooks, _modes, _native, _nests, _random
+from .. import _native, _nests
+from .._graph import _hooks, _modes
+from .._ops import _random
+from .._storage import Storage
+from .._tensor import Tensor
 from ._packing import ChangedInPlace, Packed, exact, this_pass
-from ._tensor import Storage, Tensor
 
 _SAMPLES = 8
 _FROZEN_DEPTH = 64

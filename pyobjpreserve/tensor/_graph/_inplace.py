@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _hooks, _native
-from . import _rules as rules
-from ._convert import as_constant, as_index, as_operand, is_tensor
-from ._layout import values_of
+from .. import _native
+from .._convert import as_constant, as_index, as_operand, is_tensor
+from .._layout import values_of
+from .._ops import _rules as rules
+from . import _hooks
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 def _is_recorded(x: Tensor, other: Any, name: str) -> bool:

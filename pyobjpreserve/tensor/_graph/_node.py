@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._object import Object
-from . import _native
+from ..._object import Object
+from .. import _native
 
 if TYPE_CHECKING:
     import traceback
 
-    from ._packing import Packed
-    from ._tensor import Tensor
+    from .._saved._packing import Packed
+    from .._tensor import Tensor
 
 
 class Node(_native.NodeBase, Object, native="pyobjpreserve.Node"):

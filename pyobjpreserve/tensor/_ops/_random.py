@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import _modes
-from ._convert import as_integers, as_tensor, dtype_or_default
-from ._native import adopt
+from .._convert import as_integers, as_tensor, dtype_or_default
+from .._graph import _modes
+from .._native import adopt
 from ._rules import WHERE
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 class _Family:

@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._notes import add_note
-from . import _modes, _native
-from ._convert import is_tensor
+from ..._notes import add_note
+from .. import _native
+from .._convert import is_tensor
+from . import _modes
 
 if TYPE_CHECKING:
+    from .._tensor import Tensor
     from ._node import Node
-    from ._tensor import Tensor
 
 type Hook = Callable[[Tensor], Any]
 

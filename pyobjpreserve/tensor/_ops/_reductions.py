@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._convert import Axes, as_axes, as_axis, as_tensor
+from .._layout import values_of
+from .._native import Op, adopt
 from . import _rules as rules
-from ._convert import Axes, as_axes, as_axis, as_tensor
-from ._layout import values_of
-from ._native import Op, adopt
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 def _flag(keepdim: Any) -> bool:

@@ -12,10 +12,10 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from .._convert import is_tensor
 from . import _modes
-from ._convert import is_tensor
 
-PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FINITE, _INFINITE, _NAN = range(3)
 
 

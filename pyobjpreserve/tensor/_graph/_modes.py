@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast, overload
 
-from . import _native
-from ._native import is_grad_enabled
+from .. import _native
+from .._native import is_grad_enabled
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 type Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Any]]
 

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from .._convert import as_axes, as_axis, as_integers, as_tensor
+from .._layers._pylayer import PyLayer
 from . import _rules as rules
-from ._convert import as_axes, as_axis, as_integers, as_tensor
-from ._pylayer import PyLayer
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 def reshape(x: Any, shape: int | Iterable[int], *more: int) -> Tensor:

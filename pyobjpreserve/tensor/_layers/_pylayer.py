@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
-from .._notes import add_note
-from . import _anomaly, _hooks, _modes, _native, _nests, _slots
+from ..._notes import add_note
+from .. import _native, _nests
+from .._convert import is_tensor
+from .._graph import _anomaly, _hooks, _modes
+from .._native import call_with_grad
+from .._saved._packing import pack_saved
+from . import _slots
 from ._context import PyLayerContext
-from ._convert import is_tensor
-from ._native import call_with_grad
-from ._packing import pack_saved
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 class PyLayer:

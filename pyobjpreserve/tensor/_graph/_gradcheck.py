@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _random
-from ._creation import to_tensor
+from .._nests import Branch, flatten, holds_tensor, rebuild, tensors_in
+from .._ops import _random
+from .._ops._creation import to_tensor
+from .._tensor import Tensor
 from ._engine import grad
 from ._modes import enable_grad
-from ._nests import Branch, flatten, holds_tensor, rebuild, tensors_in
-from ._tensor import Tensor
 
 
 def gradcheck(

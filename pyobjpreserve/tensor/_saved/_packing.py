@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._notes import add_note
-from . import _modes, _native
-from ._convert import as_tensor, is_tensor
+from ..._notes import add_note
+from .. import _native
+from .._convert import as_tensor, is_tensor
+from .._graph import _modes
 
 if TYPE_CHECKING:
-    from ._node import Node
-    from ._tensor import Tensor
+    from .._graph._node import Node
+    from .._tensor import Tensor
 
 
 class ChangedInPlace(Exception):

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._convert import as_dtype, as_operand, as_operands, as_tensor
+from .._layout import values_of
+from .._native import TensorBase, adopt, call_with_grad
 from . import _rules as rules
-from ._convert import as_dtype, as_operand, as_operands, as_tensor
-from ._layout import values_of
-from ._native import TensorBase, adopt, call_with_grad
 
 if TYPE_CHECKING:
-    from ._tensor import Tensor
+    from .._tensor import Tensor
 
 
 def add(x: Any, y: Any) -> Tensor:

@@ -12,11 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._object import counts
-from . import _native
-from ._modes import saved_tensors_hooks
+from ..._object import counts
+from .. import _native
+from .._graph._modes import saved_tensors_hooks
+from .._storage import Storage
+from .._tensor import Tensor
 from ._packing import ChangedInPlace, exact, this_pass
-from ._tensor import Storage, Tensor
 
 _RETRIES = 8  # of each end of the storages that were in use, for each tensor saved
 _FILES_PER_DOUBLING = 16

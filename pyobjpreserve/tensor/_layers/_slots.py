@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from . import _native, _nests
-from ._convert import is_tensor
+from .. import _native, _nests
+from .._convert import is_tensor
 
 if TYPE_CHECKING:
+    from .._layout import Layout
+    from .._tensor import Tensor
     from ._context import PyLayerContext
-    from ._layout import Layout
-    from ._tensor import Tensor
 
 
 class Slot(NamedTuple):

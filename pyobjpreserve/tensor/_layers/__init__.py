@@ -1,0 +1,1 @@
+"""PyLayer: layers with a hand-written backward."""

@@ -1,0 +1,1 @@
+"""What becomes of saved tensors: packing by hooks, recomputing, and offloading."""
