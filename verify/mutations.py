@@ -1,7 +1,11 @@
 """Remove one protection at a time, in a temporary copy, and require the named tests to fail.
 
 ``python -m verify.mutations [NAME ...]``, where a name may be a beginning such as ``g6``. It takes
-some minutes and is not part of CI. The table is ``mutations.toml``.
+some minutes and is not part of CI, and it is meant for a free-threaded build.
+
+The tables are in ``protections/``, one for each topic. Each entry replaces `old` by `new` in
+`file`. Each of `tests` is a pytest -k expression over `folder` in tests/ (runtime by default) that
+must then fail, as must each of the stress `scenarios`.
 """
 
 import argparse
@@ -39,8 +43,11 @@ class Mutation:
 
 
 def read_table() -> list[Mutation]:
-    table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    mutations = [Mutation(name, **row) for name, row in table.items()]
+    mutations = [
+        Mutation(name, **row)
+        for path in sorted(Path(__file__).with_name("protections").glob("*.toml"))
+        for name, row in tomllib.loads(path.read_text(encoding="utf-8")).items()
+    ]
     return [each for each in mutations if each.python in ("", sysconfig.get_python_version())]
 
 
