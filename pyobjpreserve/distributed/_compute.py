@@ -8,9 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..tensor import Tensor
-from ..tensor._convert import is_tensor
-from ..tensor._native import Op, adopt_view
-from ..tensor._ops import _rules as rules
+from ..tensor._extend import Op, adopt_view, is_tensor, rules
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE, Placement, Shard
 from ._plans import Labels, Plan, plan_for

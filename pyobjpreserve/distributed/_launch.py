@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._notes import add_note
-from ..tensor._ops import _random
+from ..tensor._extend import random_stream
 from ._link import AnotherRankFailed, Link, Outcome
 from ._mpi import run_on_mpi
 from ._rank import UNDER_MPI, running
@@ -42,12 +42,12 @@ def launch[T](fn: Callable[[], T], ranks: int, *, timeout: float = 300.0) -> lis
     if running.link is not None:
         raise RuntimeError("launch() cannot be called by a rank of another launch()")
 
-    run = functools.partial(_run_rank, fn, _random.position())
+    run = functools.partial(_run_rank, fn, random_stream.position())
     outcomes = (run_on_mpi if UNDER_MPI else run_on_threads)(run, int(ranks), float(timeout))
     try:
         if any(outcome.error is not None for outcome in outcomes.values()):
             raise _first_cause(outcomes, ranks)
-        _random.move_to(_next_position([outcomes[rank].value[1] for rank in range(ranks)]))
+        random_stream.move_to(_next_position([outcomes[rank].value[1] for rank in range(ranks)]))
         return [outcomes[rank].value[0] for rank in range(ranks)]
     finally:
         outcomes.clear()  # or the error's traceback would hold the error
@@ -60,8 +60,8 @@ def _run_rank(fn: Callable[[], Any], draws: Any, link: Link) -> Outcome:
             draws = link.exchange(tuple(range(link.size)), "the start of launch()", draws)[0]
         # One stream for all, so that a random plain tensor is a replicated one. An empty context
         # gives threads and processes the same grad mode and hooks, whatever the caller's are.
-        with _random.drawing_from(draws):
-            return Outcome((contextvars.Context().run(fn), _random.position()))
+        with random_stream.drawing_from(draws):
+            return Outcome((contextvars.Context().run(fn), random_stream.position()))
     except AnotherRankFailed:
         return Outcome(None, RuntimeError("launch() was interrupted"), True)
     except BaseException as error:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..tensor import PyLayer, Tensor, is_grad_enabled
-from ..tensor._native import Op, adopt
+from ..tensor._extend import Op, adopt
 from ._compute import adopt_shard, check_same_mesh, compute
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE

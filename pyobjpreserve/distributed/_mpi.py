@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tensor._native import adopt
+from ..tensor._extend import adopt
 from . import _outcomes
 from ._link import GRACE_SECONDS, MESSAGES, Array, Group, Link, Outcome, Parcel
 from ._rank import mpi

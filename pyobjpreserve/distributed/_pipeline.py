@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from .._notes import add_note
-from ..tensor import PyLayer, Tensor, _native, backward, no_grad, to_tensor, zeros
+from ..tensor import PyLayer, Tensor, backward, is_grad_enabled, no_grad, to_tensor, zeros
+from ..tensor._extend import made_since, next_serial
 from ._link import Link, Parcel
 from ._rank import get_rank, get_world_size, link_for
 
@@ -179,9 +180,9 @@ class _Step:
         if self.previous is None:
             given = _converted(self.inputs[number])
             args = given if isinstance(given, tuple) else (given,)
-            began = _native.next_serial()
+            began = next_serial()
         else:
-            began = _native.next_serial()
+            began = next_serial()
             args = self.receive(self.previous, input_grads)
         output = self.stage(*args)
         del args
@@ -215,10 +216,10 @@ class _Step:
                 )
             if tensor._layout is not None:
                 tensor = tensor._layout.gather(tensor)
-            elif not _native.made_since(tensor, began) or (tensor.is_leaf and tensor.requires_grad):
+            elif not made_since(tensor, began) or (tensor.is_leaf and tensor.requires_grad):
                 tensor = tensor.clone()  # a parameter, a buffer or the caller's: not ours to give
             parcel.append(tensor.detach())
-            tracked = tensor.requires_grad and _native.is_grad_enabled()
+            tracked = tensor.requires_grad and is_grad_enabled()
             roots.append(tensor if tracked else None)
             own += [tensor] * tracked
         for tensor in own:

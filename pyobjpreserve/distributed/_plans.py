@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..tensor._convert import is_tensor
-from ..tensor._native import Op
-from ..tensor._ops import _rules as rules
+from ..tensor._extend import Op, is_tensor, rules
 from ._shards import Shape
 
 type Labels = tuple[int | None, ...]

@@ -1,0 +1,21 @@
+"""What the packages that build on tensors need beyond the public names.
+
+``distributed`` and ``guards`` import nothing else that is private from ``tensor``, so the rest of
+it can be rearranged freely as long as these names keep their meaning.
+"""
+
+from ._convert import is_tensor
+from ._native import Op, adopt, adopt_view, made_since, next_serial
+from ._ops import _random as random_stream
+from ._ops import _rules as rules
+
+__all__ = [
+    "Op",
+    "adopt",
+    "adopt_view",
+    "is_tensor",
+    "made_since",
+    "next_serial",
+    "random_stream",
+    "rules",
+]
