@@ -1,4 +1,4 @@
-"""recompute, beyond row 31."""
+"""recompute gives the plain call's values, or an error."""
 
 import contextlib
 import weakref

@@ -1,4 +1,4 @@
-"""Rows 20 to 31: saved tensors, releasing data, and hooks on what is saved."""
+"""Saved tensors, releasing data, and hooks on what is saved."""
 
 import contextlib
 import weakref
@@ -22,7 +22,7 @@ def copying_hooks():
     return pt.saved_tensors_hooks(lambda t: t.numpy(), pt.to_tensor)
 
 
-def test_row_20_what_may_be_saved():
+def test_what_may_be_saved():
     ctx, a, b = bare(), const(1), leaf(2)
     assert ctx.saved_tensor() == ctx.saved_tensors == ()
     ctx.save_for_backward(a, None, [b, (a, None), []])
@@ -38,7 +38,7 @@ def test_row_20_what_may_be_saved():
     assert only is b
 
 
-def test_row_21_a_saved_input_is_preserved():
+def test_a_saved_input_is_preserved():
     class Tagged(pt.Tensor):
         __slots__ = ("tag",)
 
@@ -61,7 +61,7 @@ def test_row_21_a_saved_input_is_preserved():
     assert reference() is None
 
 
-def test_row_22_a_saved_output():
+def test_a_saved_output_comes_back_as_itself_or_an_equal():
     x = leaf(0.5)
     y = Tanh.apply(x)
     ctx, reference = y.grad_fn, weakref.ref(y)
@@ -76,7 +76,7 @@ def test_row_22_a_saved_output():
 
 
 @pytest.mark.parametrize("tanh", TANHS)
-def test_row_22_makes_no_cycle(tanh):
+def test_a_saved_output_makes_no_cycle(tanh):
     y = tanh(leaf(0.5))
     references = [weakref.ref(part) for part in (y, y.grad_fn, y.storage())]
     del y
@@ -93,7 +93,7 @@ PACKERS = {
 
 @pytest.mark.parametrize("hooks", PACKERS)
 @pytest.mark.parametrize("alias", [unchanged, pt.Tensor.detach, lambda t: t[1:]])
-def test_row_23_saved_then_changed(hooks, alias):
+def test_a_write_to_a_saved_tensor_is_refused_in_backward(hooks, alias):
     for op, name in ((Cube.apply, "Cube"), (pt.sin, "sin"), (Tanh.apply, "Tanh"), (pt.exp, "exp")):
         x = leaf(1, 2)
         h = (x * 1).add_(1)
@@ -108,7 +108,7 @@ def test_row_23_saved_then_changed(hooks, alias):
 
 
 @pytest.mark.parametrize("cube", CUBES)
-def test_row_23_a_packed_copy_keeps_its_values(cube):
+def test_a_packed_copy_keeps_its_values(cube):
     x = leaf(2)
     h = x * 1
     with copying_hooks():
@@ -118,7 +118,7 @@ def test_row_23_a_packed_copy_keeps_its_values(cube):
     close(x.grad, [12])
 
 
-def test_row_24_release_data():
+def test_release_data_drops_the_data_and_keeps_the_rest():
     x = leaf(1, 2)
     y = x * 2
     y.grad = grad = const(5, 6)
@@ -134,7 +134,7 @@ def test_row_24_release_data():
             read()
 
 
-def test_row_24_aliases_are_unaffected():
+def test_release_data_leaves_aliases_alone():
     y = leaf(1, 2) * 2
     view, alias = y[1:], y.detach()
     y.release_data()
@@ -144,7 +144,7 @@ def test_row_24_aliases_are_unaffected():
 
 @pytest.mark.parametrize("hooks", ["no hooks", "itself"])
 @pytest.mark.parametrize("kind", [0, 1], ids=["layer", "op"])
-def test_row_25_released_after_being_saved(kind, hooks):
+def test_a_tensor_released_after_being_saved_gives_the_right_gradient(kind, hooks):
     x = leaf(0.5)
     h = x * 1
     with PACKERS[hooks]():
@@ -162,7 +162,7 @@ def test_row_25_released_after_being_saved(kind, hooks):
         assert not h.has_data and not squashed.has_data
 
 
-def test_row_25_each_tensor_gets_its_own_storage_back():
+def test_each_tensor_gets_its_own_storage_back():
     ctx, (a, b, c, empty) = bare(), (const(v) for v in (1, 2, 3, 4))
     empty.release_data()
     ctx.save_for_backward(None, empty, [a, None, b], c, a)
@@ -174,7 +174,7 @@ def test_row_25_each_tensor_gets_its_own_storage_back():
     assert (a.item(), c.item(), b.has_data, empty.has_data) == (1, 3, False, False)
 
 
-def test_row_25_packing_does_not_undo_a_release_in_forward():
+def test_packing_does_not_undo_a_release_in_forward():
     def forward(ctx, h):
         y = Cube.forward(ctx, h)
         h.release_data()
@@ -191,7 +191,7 @@ def test_row_25_packing_does_not_undo_a_release_in_forward():
 
 @pytest.mark.parametrize("tanh", TANHS)
 @pytest.mark.parametrize("given", [None, [2.0, 3.0]])
-def test_row_26_backward_from_a_released_output(tanh, given):
+def test_backward_from_a_released_output(tanh, given):
     x = leaf(0.5, 1)
     y = tanh(x)
     y.release_data()
@@ -204,7 +204,7 @@ def test_row_26_backward_from_a_released_output(tanh, given):
 
 
 @pytest.mark.parametrize("saved", ["input", "output"])
-def test_row_27_release_saved(saved):
+def test_release_saved_drops_the_contexts_hold(saved):
     h = leaf(2) * 1
     y = Cube.apply(h) if saved == "input" else Tanh.apply(h)
     tensor, ctx = h if saved == "input" else y, y.grad_fn
@@ -219,7 +219,7 @@ def test_row_27_release_saved(saved):
     assert ctx.saved_tensor()[0] is tensor and not tensor.has_data
 
 
-def test_row_28_hold():
+def test_hold_keeps_and_restores_nested_tensors():
     ctx, tensors = bare(), [const(v) for v in range(4)]
     nest = [tensors[0], (1, "text", None, [tensors[1]]), {"key": {"deep": tensors[2]}}]
     nest.append(nest)
@@ -233,7 +233,7 @@ def test_row_28_hold():
     nest.clear()
 
 
-def test_row_28_holds_nothing_under_hooks():
+def test_hold_keeps_nothing_under_hooks():
     ctx, tensor = bare(), const(1)
     storage = weakref.ref(tensor.storage())
     with copying_hooks():
@@ -252,7 +252,7 @@ def holding(ctx, x):
 @pytest.mark.parametrize(
     "cube", [*CUBES, layer(holding, Cube.backward).apply, lambda h: pt.recompute(Cube.apply, h)]
 )
-def test_row_29_backward_frees_what_was_saved(cube, hooks):
+def test_backward_frees_what_was_saved(cube, hooks):
     x = leaf(2)
     h = x * 1
     storage = weakref.ref(h.storage())
@@ -279,7 +279,7 @@ def logging_hooks(log, tag):
 
 
 @pytest.mark.parametrize("cube", CUBES)
-def test_row_30_hooks_nest_and_stay_on_their_thread(cube):
+def test_hooks_nest_and_stay_on_their_thread(cube):
     log, xs = [], [leaf(v) for v in range(1, 6)]
     with logging_hooks(log, "outer"):
         ys = [cube(xs[0])]
@@ -292,7 +292,7 @@ def test_row_30_hooks_nest_and_stay_on_their_thread(cube):
     assert [x.grad.item() for x in xs] == [3, 12, 27, 48, 75]
 
 
-def test_row_30_only_tensors_are_packed():
+def test_only_tensors_are_packed():
     def forward(ctx, a, b):
         ctx.save_for_backward(None, [a, (None, b)])
         return a * b
@@ -310,7 +310,7 @@ def test_row_30_only_tensors_are_packed():
     assert (da.item(), db.item(), pt.grad(da, b)[0].item()) == (3, 2, 1)
 
 
-def test_row_30_bad_hooks():
+def test_bad_hooks_are_refused():
     with pytest.raises(TypeError, match="two functions"):
         pt.saved_tensors_hooks(None, unchanged)
     for value, kind in ((None, TypeError), (const(1, 2), ValueError)):
@@ -340,7 +340,7 @@ def capturing(route, w):
 @pytest.mark.parametrize("route", ["closure", "attribute", "global"])
 @pytest.mark.parametrize("hooks", [contextlib.nullcontext, copying_hooks])
 @pytest.mark.parametrize("use_grad", [False, True])
-def test_row_31_recompute(route, hooks, use_grad):
+def test_recompute_reaches_captured_and_released_tensors(route, hooks, use_grad):
     def gradients(call, tracked, release):
         p, x = leaf(0.3, 0.7), (leaf if tracked else const)(1, 2)
         w, h = p * 2, x * 1
@@ -362,7 +362,7 @@ def test_row_31_recompute(route, hooks, use_grad):
         assert gradients(pt.recompute, tracked, True) == expected
 
 
-def test_row_31_random_draws_replay():
+def test_recompute_replays_random_draws():
     def work(call, seed):
         pt.seed(seed)
         x = leaf(*range(1, 33))

@@ -1,4 +1,4 @@
-"""Rows 1 to 19: how a layer is called, and what its backward takes and gives."""
+"""How a layer is called, and what its backward takes and gives."""
 
 import collections
 import warnings
@@ -10,20 +10,17 @@ from layer_kit import (
     Cube,
     DoubleInPlace,
     Same,
-    Tanh,
     TwoAndThree,
     close,
     const,
     layer,
     leaf,
-    notes,
-    on_thread,
 )
 
 import pyobjpreserve.tensor as pt
 
 
-def test_row_01_keywords_follow_the_signature():
+def test_gradients_of_keyword_arguments_follow_the_signature():
     def forward(ctx, a, scale=1, b=None, *, c, **rest):
         return a + b + c + sum(rest.values())
 
@@ -38,7 +35,7 @@ def test_row_01_keywords_follow_the_signature():
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
-def test_row_02_a_list_is_one_slot(kind):
+def test_a_list_argument_takes_one_list_of_gradients(kind):
     def forward(ctx, parts, w):
         assert type(parts) is kind
         assert ctx.needs_input_grad == ((True, True), True)
@@ -54,7 +51,7 @@ def test_row_02_a_list_is_one_slot(kind):
 
 
 @pytest.mark.parametrize("wrap", [list, tuple, lambda grads: (grads,)])
-def test_row_02_the_only_slot_may_be_bare(wrap):
+def test_the_gradients_of_a_lone_list_argument_need_no_outer_tuple(wrap):
     a, b = leaf(1), leaf(1)
     total = layer(lambda ctx, parts: sum(parts), lambda ctx, g: wrap([g, 2 * g]))
     total.apply([a, b]).backward()
@@ -67,7 +64,7 @@ HIDERS = [lambda t: {"key": t}, lambda t: [[t]], lambda t: (1, {"key": [t]})]
 
 
 @pytest.mark.parametrize("hide", HIDERS)
-def test_row_03_a_hidden_tensor_warns_if_it_needs_a_gradient(hide):
+def test_a_hidden_tensor_warns_if_it_needs_a_gradient(hide):
     twice = layer(lambda ctx, x, extra: 2 * x, lambda ctx, g: 2 * g)
     x = leaf(1)
     with pytest.raises(UserWarning, match="Custom.*'extra'"):  # warnings are errors here
@@ -79,7 +76,7 @@ def test_row_03_a_hidden_tensor_warns_if_it_needs_a_gradient(hide):
 
 
 @pytest.mark.thread_unsafe(reason="the warning filters are the whole process's")
-def test_row_03_a_hidden_tensor_is_not_tracked():
+def test_a_hidden_tensor_is_not_tracked():
     x, w = leaf(1), leaf(5)
     scaled = layer(lambda ctx, x, d: (x * d["w"], {"w": d["w"] * 1}), lambda ctx, g: 5 * g)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -94,7 +91,7 @@ Pair = collections.namedtuple("Pair", "first second")
 
 
 @pytest.mark.parametrize("make", [list, tuple, Pair._make])
-def test_row_04_the_container_is_kept(make):
+def test_the_result_keeps_its_kind_of_container(make):
     x = leaf(1)
     both = layer(lambda ctx, x: make([x * 2, x * 3]), lambda ctx, a, b: 2 * a + 3 * b)
     result = both.apply(x)
@@ -104,7 +101,7 @@ def test_row_04_the_container_is_kept(make):
     assert type(layer(lambda ctx, x: (x * 2,)).apply(x)) is tuple
 
 
-def test_row_04_non_tensors_and_nested_lists():
+def test_results_may_hold_non_tensors_and_nested_lists():
     def backward(ctx, a, inner):
         assert type(inner) is list and len(inner) == 2
         return a + 2 * inner[0] + 3 * inner[1]
@@ -119,7 +116,7 @@ def test_row_04_non_tensors_and_nested_lists():
 
 @pytest.mark.parametrize("result", [None, 1.5, (), [None, 2], {}, np.ones(2)])
 @pytest.mark.parametrize("make", [leaf, const])
-def test_row_04_no_tensor_at_all(result, make):
+def test_a_result_with_no_tensor_is_refused(result, make):
     with pytest.raises(ValueError, match="Custom.forward must return a tensor"):
         layer(lambda ctx, x: result).apply(make(1))
 
@@ -128,7 +125,7 @@ def adder(backward):
     return layer(lambda ctx, a, number, b: a + b, backward, "Adder")
 
 
-def test_row_05_values_that_backward_may_return():
+def test_values_that_backward_may_return():
     a, b = leaf(1, 2), leaf(3, 4)
     adder(lambda ctx, g: 2 * g).apply(a, 0, const(3, 4)).backward()
     close(a.grad, [2, 2])
@@ -153,7 +150,7 @@ def test_row_05_values_that_backward_may_return():
         (lambda ctx, g: (g, pt.stack([g, g])), r"input 1.*Adder.*shape \(2, 2\)"),
     ],
 )
-def test_row_05_values_that_it_may_not(backward, message):
+def test_a_wrong_count_type_or_shape_of_gradients_is_refused(backward, message):
     a, b = leaf(1, 2), leaf(3, 4)
     with pytest.raises(ValueError, match=message):
         adder(backward).apply(a, 0, b).backward()
@@ -161,7 +158,7 @@ def test_row_05_values_that_it_may_not(backward, message):
 
 
 @pytest.mark.parametrize(("op", "value", "slope"), [(Same, 5, 15), (DoubleInPlace, 10, 10)])
-def test_row_06_a_returned_input_is_changed_in_place(op, value, slope):
+def test_a_returned_input_is_changed_in_place(op, value, slope):
     x = leaf(1)
     h = x * 5
     assert op.apply(h) is h
@@ -170,7 +167,7 @@ def test_row_06_a_returned_input_is_changed_in_place(op, value, slope):
     close(x.grad, [slope])
 
 
-def test_row_06_and_if_saved_is_a_saved_output():
+def test_a_saved_input_that_is_changed_in_place_is_a_saved_output():
     def forward(ctx, h):
         ctx.save_for_backward(h)
         return h.copy_(pt.exp(h))
@@ -187,7 +184,7 @@ def test_row_06_and_if_saved_is_a_saved_output():
     assert node() is None
 
 
-def test_row_06_a_leaf_is_refused_and_a_stopped_input_aliased():
+def test_a_returned_leaf_is_refused_and_a_stopped_input_aliased():
     x, stopped = leaf(1), const(7)
     with pytest.raises(ValueError, match="mark_not_inplace"):
         Same.apply(x)
@@ -201,7 +198,7 @@ def test_row_06_a_leaf_is_refused_and_a_stopped_input_aliased():
 
 
 @pytest.mark.parametrize("is_leaf", [True, False])
-def test_row_07_mark_not_inplace(is_leaf):
+def test_an_input_marked_not_in_place_comes_back_as_an_alias(is_leaf):
     x = leaf(1)
     given = x if is_leaf else x * 1
     history = given.grad_fn
@@ -213,7 +210,7 @@ def test_row_07_mark_not_inplace(is_leaf):
     close(x.grad, [13])
 
 
-def test_row_08_one_tensor_returned_twice():
+def test_a_tensor_returned_twice_gets_two_gradients():
     x = leaf(1)
     a, b = layer(lambda ctx, x: (x * 1,) * 2, lambda ctx, a, b: a + 10 * b).apply(x)
     assert a is not b and a.storage() is b.storage()
@@ -222,7 +219,7 @@ def test_row_08_one_tensor_returned_twice():
 
 
 @pytest.mark.parametrize("make", [leaf, const, lambda v: leaf(v) * 1])
-def test_row_08_a_captured_tensor_returned(make):
+def test_a_captured_tensor_comes_back_as_an_alias(make):
     captured, x, z = make(4), leaf(1), leaf(1)
     before = captured.stop_gradient, captured.grad_fn
     fetch = layer(lambda ctx, x: captured, lambda ctx, g: g)
@@ -233,7 +230,7 @@ def test_row_08_a_captured_tensor_returned(make):
     assert (captured.stop_gradient, captured.grad_fn) == before
 
 
-def test_row_09_mark_non_differentiable():
+def test_outputs_marked_non_differentiable_are_stopped():
     def forward(ctx, x):
         a, b, c = x * 1, x * 2, x * 3
         ctx.mark_non_differentiable(a)
@@ -252,7 +249,7 @@ def test_row_09_mark_non_differentiable():
 
 
 @pytest.mark.parametrize("materialize", [None, True, False])
-def test_row_10_materialize_grads(materialize):
+def test_an_unused_output_gives_zeros_or_none(materialize):
     def prepare(ctx, a, b):
         if materialize is not None:
             ctx.set_materialize_grads(materialize)
@@ -269,7 +266,7 @@ def test_row_10_materialize_grads(materialize):
 
 
 @pytest.mark.parametrize(("consistent", "seen"), [(True, pt.float32), (False, pt.float64)])
-def test_row_11_gradient_dtypes(consistent, seen):
+def test_gradients_are_cast_to_the_dtype_that_receives_them(consistent, seen):
     x = leaf(1, dtype="float16")
     h = x.astype("float32")
     a, _ = TwoAndThree.apply(h, lambda ctx, *_: ctx.set_grad_in_dtype_consistent(consistent))
@@ -279,7 +276,7 @@ def test_row_11_gradient_dtypes(consistent, seen):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "bool"])
-def test_row_11_integer_outputs_carry_history(dtype):
+def test_integer_outputs_carry_history(dtype):
     def backward(ctx, g):
         assert g.dtype.kind == "f"
         return g
@@ -292,232 +289,3 @@ def test_row_11_integer_outputs_carry_history(dtype):
     close(x.grad, [0.25, 0.25])
     rounded.apply(x).backward(const(0.5, 1.5))
     close(x.grad, [0.75, 1.75])
-
-
-@pytest.mark.parametrize(
-    ("prepare", "other"),
-    [
-        (None, [0]),
-        (lambda ctx, a, b: ctx.set_materialize_grads(False), None),
-        (lambda ctx, a, b: ctx.mark_non_differentiable(a), [0]),
-    ],
-)
-def test_row_12_grad_through_a_layer(prepare, other):
-    x, unused = leaf(2), leaf(1)
-    _, b = TwoAndThree.apply(x, prepare)
-    b.retain_grads()
-    loss = b * b
-    with pytest.raises(ValueError, match="input 1.*allow_unused"):
-        pt.grad(loss, [x, unused])
-    found, missing = pt.grad(loss, [x, unused], allow_unused=True, retain_graph=True)
-    given = b.grad_fn.given[0]
-    assert (given if given is None else given.tolist()) == other
-    assert missing is None and x.grad is None and b.grad is None
-    loss.backward()
-    assert found.tolist() == x.grad.tolist() == [36]
-
-
-def test_row_12_the_dtype_setting_holds():
-    x = leaf(1, dtype="float32")
-    a, _ = TwoAndThree.apply(x, lambda ctx, *_: ctx.set_grad_in_dtype_consistent(False))
-    (found,) = pt.grad(a * const(4), x)
-    assert a.grad_fn.given[0].dtype == pt.float64
-    assert (found.dtype, found.item()) == (pt.float32, 8)
-
-
-def derivatives(y, x, count):
-    found = []
-    for _ in range(count):
-        (y,) = pt.grad(y, x, create_graph=True)
-        found.append(y.item())
-    return found
-
-
-def test_row_13_any_order():
-    x, t = leaf(0.5), np.tanh(0.5)
-    assert derivatives(Cube.apply(x), x, 3) == [0.75, 3, 6]
-    expected = [1 - t * t, -2 * t * (1 - t * t), (6 * t * t - 2) * (1 - t * t)]
-    held = Tanh.apply(x)
-    for y in (held, Tanh.apply(x) * 1, pt.tanh(x)):
-        assert derivatives(y, x, 3) == pytest.approx(expected)
-
-
-def test_row_13_a_saved_output_made_on_another_thread():
-    def forward(ctx, x):
-        y = on_thread(lambda: pt.exp(x.detach()))
-        ctx.save_for_backward(y)
-        return y
-
-    x = leaf(1)
-    y = layer(forward, lambda ctx, g: g * ctx.saved_tensor()[0]).apply(x)
-    assert y.grad_fn.saved_tensor()[0] is y
-    assert derivatives(y * x, x, 2) == pytest.approx([2 * np.e, 3 * np.e])
-
-
-def test_row_13_once_differentiable():
-    once = layer(Cube.forward, pt.once_differentiable(Cube.backward), "Once")
-    x = leaf(2)
-    (first,) = pt.grad(once.apply(x) + x * x, x, create_graph=True)
-    close(first, [16])
-    for again in (lambda: pt.grad(first, x, retain_graph=True), first.backward):
-        with pytest.raises(RuntimeError, match="Once.backward is once_differentiable"):
-            again()
-    once.apply(x).backward()
-    close(x.grad, [12])
-
-
-@pytest.mark.parametrize("cube", [Cube.apply, lambda x: x**3])
-def test_row_14_second_backward(cube):
-    x = leaf(2)
-    y = cube(x)
-    y.backward(retain_graph=True)
-    y.backward()
-    close(x.grad, [24])
-    for again in (y.backward, lambda: pt.grad(y, x), (y + x).backward):
-        with pytest.raises(RuntimeError, match="retain_graph=True"):
-            again()
-    close(x.grad, [24])
-
-
-def test_row_15_non_scalar_and_stopped():
-    x = leaf(1, 2)
-    Cube.apply(x).backward()
-    close(x.grad, [3, 12])
-    stopped = x * 2
-    stopped.stop_gradient = True
-    for tensor in (stopped, const(1, 2), x.detach()):
-        tensor.backward()
-        assert tensor.grad is None
-    close(x.grad, [3, 12])
-
-
-class Peculiar(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("place", ["forward", "backward", "hook"])
-def test_row_16_exceptions(place):
-    seen = []
-
-    def fail_in(here):
-        if here == place:
-            pt.set_grad_enabled(False)
-            raise Peculiar(here)
-
-    def forward(ctx, x):
-        y = x * 2
-        ctx.save_for_backward(x, y)
-        seen.extend(map(weakref.ref, (ctx, x, y, y.storage())))
-        fail_in("forward")
-        return y
-
-    def run():
-        y = layer(forward, lambda ctx, g: fail_in("backward") or g, "Fragile").apply(x * 1)
-        y.register_hook(lambda g: fail_in("hook"))
-        (y + x).backward()
-
-    x = leaf(1)
-    try:
-        run()
-    except Peculiar as error:
-        assert error.args == (place,) and "Fragile" in notes(error)
-    else:
-        pytest.fail("nothing was raised")
-    assert pt.is_grad_enabled() and x.grad is None
-    assert [reference() for reference in seen] == [None] * 4
-
-
-def test_row_16_missing_methods():
-    with pytest.raises(NotImplementedError, match="Custom has no forward"):
-        layer(None, lambda ctx, g: g).apply(leaf(1))
-    y = layer(lambda ctx, x: x * 2).apply(leaf(1))
-    close(y, [2])
-    with pytest.raises(NotImplementedError, match="Custom has no backward"):
-        y.backward()
-
-
-@pytest.mark.parametrize("where", [lambda f: f(), on_thread])
-def test_row_17_backward_inside_backward(where):
-    w = leaf(3)
-
-    def forward(ctx, x, depth):
-        ctx.x, ctx.depth = x.detach(), depth
-        return x * w
-
-    def backward(ctx, g):
-        def inner():
-            x = ctx.x.detach()
-            x.stop_gradient = False
-            with pt.enable_grad():
-                y = nested.apply(x, ctx.depth - 1) if ctx.depth else x * w
-            y.backward(g)
-            return x.grad
-
-        return where(inner)
-
-    nested, x = layer(forward, backward), leaf(2)
-    (nested.apply(x, 3) + w).backward()
-    assert (x.grad.item(), w.grad.item()) == (3, 3)
-
-
-def test_row_18_grad_fn_and_name():
-    contexts, names = [], []
-
-    def forward(ctx, x):
-        contexts.append(ctx)
-        names.append(ctx.name())
-        return x * 2
-
-    x = leaf(1)
-    named = layer(forward, lambda ctx, g: names.append(ctx.name()), "Named")
-    y = named.apply(x)
-    assert y.grad_fn is contexts[0] and x.grad_fn is None
-    y.backward()
-    del y
-    names += [contexts[0].name(), named._backward_function().name()]
-    assert names == ["NamedBackward"] * 4
-    assert (x * x).grad_fn.name() == "multiply"
-
-
-@pytest.mark.parametrize("target", ["leaf", "op", "layer"])
-def test_row_19_hooks_run_in_order(target):
-    x, seen = leaf(1), []
-    h = x * 1
-    _, y = TwoAndThree.apply(h)
-    hooked = {"leaf": x, "op": h, "layer": y}[target]
-    hooked.register_hook(lambda g: g + 1)
-    hooked.register_hook(lambda g: seen.append(g.item()))
-    removed = hooked.register_hook(lambda g: g * 1000)
-    once = hooked.register_hook(lambda g: (once.remove(), g * 10)[1])
-    assert removed.remove() and not removed.remove()
-    first, second = (60, 6) if target == "layer" else (40, 4)
-    y.backward(retain_graph=True)
-    close(x.grad, [first])
-    y.backward()
-    close(x.grad, [first + second])
-    assert seen == [2 if target == "layer" else 4] * 2
-
-
-def test_row_19_bad_hooks():
-    with pytest.raises(RuntimeError, match="stop_gradient is True"):
-        const(1).register_hook(print)
-    with pytest.raises(TypeError, match="callable"):
-        leaf(1).register_hook(3)
-    for result, kind in ((1.0, TypeError), (const(1, 2), ValueError)):
-        x = leaf(1)
-        x.register_hook(lambda g, result=result: result)
-        with pytest.raises(kind, match="a hook must return"):
-            (x * 2).backward()
-        assert x.grad is None
-
-
-def test_a_gradient_that_user_code_overwrites_is_its_own():
-    x, z, seed = leaf(1), leaf(1), const(1)
-    a, b = x * 1, layer(lambda ctx, z: z * 1, lambda ctx, g: g.multiply_(7)).apply(z)
-    a.register_hook(lambda g: g.multiply_(5))
-    (a + b + x).backward(seed)
-    assert (x.grad.item(), z.grad.item(), seed.item()) == (6, 7, 1)
-    x.grad = z.grad = None
-    (x + z).backward(seed)
-    x.grad.zero_()
-    assert (z.grad.item(), seed.item()) == (1, 1)

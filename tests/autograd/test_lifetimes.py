@@ -1,4 +1,4 @@
-"""Rows 32 to 34 and 38, and G8 for buffers: what lives, and when it is freed."""
+"""What a graph keeps alive, and when it is freed."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ class Weight(pt.Tensor):
 
 
 @alone
-def test_row_32_identity_survives_in_the_graph():
+def test_identity_survives_in_the_graph():
     x = Weight([1.0, 2.0], stop_gradient=False)
     (x * 2).backward()
     h = Cube.apply(x)
@@ -107,7 +107,7 @@ def recomputed_owner(x):
         *(written_into_its_operand, recomputed_owner),
     ],
 )
-def test_row_33_one_collection_frees_a_cycle(tie):
+def test_one_collection_frees_a_cycle(tie):
     before = po.live_count()
     x = leaf(1, 2)
     tie(x)
@@ -141,14 +141,14 @@ def run_chain(step, length, hooks=contextlib.nullcontext, backward=True):
 
 @alone
 @pytest.mark.iterations(1)
-def test_row_34_a_million_ops():
+def test_a_million_ops_run_backward_and_are_freed():
     on_small_stack(lambda: run_chain(lambda y: -y, 1_000_000))
 
 
 @alone
 @pytest.mark.iterations(1)
 @pytest.mark.parametrize("backward", [True, False])
-def test_row_34_chains_through_saved_tensors(backward):
+def test_long_chains_through_saved_tensors_are_freed(backward):
     def forward(ctx, x):
         ctx.input = x
         return x * 1
@@ -164,7 +164,7 @@ def test_row_34_chains_through_saved_tensors(backward):
 
 
 @pytest.mark.parametrize("export", [np.asarray, np.from_dlpack])
-def test_row_38_exports_share_and_keep_the_memory(export):
+def test_exports_share_and_keep_the_memory(export):
     tensor = const(1, 2, 3) * 2
     array, storage = export(tensor[1:]), weakref.ref(tensor.storage())
     tensor.add_(1)

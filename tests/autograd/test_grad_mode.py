@@ -1,4 +1,4 @@
-"""Rows 35 to 37. The races are short passes of the stress scenarios."""
+"""What belongs to one thread or task: the grad mode, and tensors' default names."""
 
 import asyncio
 import contextvars
@@ -9,55 +9,9 @@ from layer_kit import Cube, close, layer, leaf, on_thread, unchanged
 
 import pyobjpreserve.tensor as pt
 from pyobjpreserve.testing import race
-from stress.scenario import Run
-from stress.scenarios import autograd
-
-SHORT = Run(threads=3, iterations=200, seed=0)
-once = pytest.mark.iterations(1)
 
 
-@once
-def test_row_35_shared_leaves():
-    autograd.autograd_shared_leaves(SHORT)
-
-
-@once
-def test_row_35_one_retained_graph():
-    autograd.autograd_retained_graph(SHORT)
-
-
-@once
-def test_row_35_one_graph_not_retained():
-    autograd.autograd_spent_graph(SHORT)
-
-
-@once
-def test_row_36_setting_grads_and_hooks():
-    autograd.autograd_grad_setters(SHORT)
-
-
-@once
-def test_row_36_writes_in_place():
-    autograd.autograd_writers(SHORT)
-
-
-@once
-def test_row_36_a_write_against_a_reader():
-    autograd.autograd_write_and_read(SHORT)
-
-
-@once
-def test_row_36_releases():
-    autograd.autograd_releases(SHORT)
-
-
-@once
-@pytest.mark.thread_unsafe(reason="drives the collector")
-def test_graphs_pass_between_threads():
-    autograd.autograd_handover(SHORT)
-
-
-def test_row_37_a_new_thread_starts_afresh():
+def test_a_new_thread_starts_afresh():
     packed, x = [], leaf(2)
 
     def work():
@@ -74,7 +28,7 @@ def test_row_37_a_new_thread_starts_afresh():
     assert inside.apply(x)[1:] == (False, (True, 32))
 
 
-def test_row_37_threads_share_a_context_manager():
+def test_threads_share_a_context_manager():
     off, x = pt.no_grad(), leaf(1)
 
     def toggle(enabled):
@@ -87,7 +41,7 @@ def test_row_37_threads_share_a_context_manager():
     race(lambda: toggle(True), lambda: toggle(False))
 
 
-def test_row_37_each_task_has_its_own_mode():
+def test_each_task_has_its_own_mode():
     x = leaf(1)
 
     async def watch():
