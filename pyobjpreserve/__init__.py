@@ -1,16 +1,17 @@
 """Python wrappers that live exactly as long as either Python or native code needs them."""
 
 from ._include import get_ffi_builder, get_include
-from ._object import Object, RefList, counts
+from ._object import Object, RefList, RefSet, counts
 from ._runtime import Field, Ref, WeakField, WeakRef, drain, live_count
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Field",
     "Object",
     "Ref",
     "RefList",
+    "RefSet",
     "WeakField",
     "WeakRef",
     "counts",

@@ -1,6 +1,7 @@
 """The Python classes of the runtime's own native types."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from . import _runtime
@@ -19,11 +20,13 @@ class Object(_runtime.Wrapper):
 
     def __init_subclass__(cls, native: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        names = {vars(base).get("__native_name__") for base in cls.__mro__[1:]} | {native}
+        names = {vars(base).get("__native_name__") for base in cls.__mro__[1:]}
         names.discard(None)
-        if len(names) > 1:
+        own = native or getattr(cls, "__native_name__", None)
+        if own is not None and not names <= set(_lineage(own)):
             raise TypeError(
-                f"{cls.__name__} cannot be several native types at once: {sorted(map(str, names))}"
+                f"{cls.__name__} cannot be several native types at once: "
+                f"{sorted(map(str, names | {own}))}"
             )
         # dataclass(slots=True) makes the class again from its namespace, without the keyword and
         # with a slot in place of each annotated Field.
@@ -36,8 +39,15 @@ class Object(_runtime.Wrapper):
             _runtime.tie_class(cls, cls.__native_name__)
 
 
+def _lineage(name: str | None) -> Iterator[str]:
+    """Yield the name of a native type, and then those of its bases."""
+    while name is not None:
+        yield name
+        name = _runtime.describe_type(name)[1]
+
+
 def _tie(cls: type[Object], name: str) -> None:
-    tied, fields = _runtime.describe_type(name)
+    tied, _ = _runtime.describe_type(name)
     # The same class statement may run again, as when its module is reloaded.
     place = (cls.__module__, cls.__qualname__)
     if tied is not None and (tied.__module__, tied.__qualname__) != place:
@@ -45,13 +55,18 @@ def _tie(cls: type[Object], name: str) -> None:
             f"the native type {name!r} is already tied to {tied.__module__}.{tied.__qualname__}: "
             "subclass that instead"
         )
-    for attribute, field in fields.items():
-        if type(vars(cls).get(attribute, field)) is not type(field):
+    # A native base that has no class among this one's bases gives its attributes to this one.
+    inherited = {vars(base).get("__native_name__") for base in cls.__mro__[1:]}
+    attributes: dict[str, object] = {}
+    for level in takewhile(lambda level: level == name or level not in inherited, _lineage(name)):
+        attributes = _runtime.make_attributes(cls, level) | attributes
+    for attribute, descriptor in attributes.items():
+        if type(vars(cls).get(attribute, descriptor)) is not type(descriptor):
             raise TypeError(
-                f"{cls.__name__}.{attribute} hides a {type(field).__name__} of the native type "
-                f"{name!r}: rename one of them"
+                f"{cls.__name__}.{attribute} hides a {type(descriptor).__name__} of the native "
+                f"type {name!r}: rename one of them"
             )
-        setattr(cls, attribute, field)
+        setattr(cls, attribute, descriptor)
     cls.__native_name__ = name
     _runtime.tie_class(cls, name)
 
@@ -70,6 +85,20 @@ class RefList(_runtime.ListBase, Object, native="pyobjpreserve.RefList"):
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(self._snapshot()[::-1])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} at {id(self):#x}>"
+
+
+class RefSet(_runtime.SetBase, Object, native="pyobjpreserve.RefSet"):
+    """A set of native strong edges, by identity.
+
+    Each call is atomic and takes constant time. Iteration sees one moment's items, in no
+    particular order.
+    """
+
+    __module__ = "pyobjpreserve"
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} at {id(self):#x}>"

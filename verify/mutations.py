@@ -58,7 +58,9 @@ class Copy:
         self.folder = folder
         for part in COPIED:
             shutil.copytree(
-                ROOT / part, folder / part, ignore=shutil.ignore_patterns("_runtime*.so")
+                ROOT / part,
+                folder / part,
+                ignore=shutil.ignore_patterns("_runtime*.so", "_native*.so"),
             )
         shutil.copy(ROOT / "pyproject.toml", folder)
 
@@ -77,8 +79,9 @@ class Copy:
         done = self.python("-c", code)
         if done.returncode:
             raise SystemExit(done.stderr)
-        name = f"_runtime{sysconfig.get_config_var('EXT_SUFFIX')}"
-        shutil.copy(done.stdout.strip(), self.folder / "pyobjpreserve" / name)
+        for module in ("_runtime", "tensor/_native"):
+            name = f"{module}{sysconfig.get_config_var('EXT_SUFFIX')}"
+            shutil.copy(done.stdout.strip(), self.folder / "pyobjpreserve" / name)
 
     def pytest(self, folder: str, expression: str) -> subprocess.CompletedProcess[str]:
         options = ["-qx", f"--basetemp={self.folder / 'scratch'}"]

@@ -13,7 +13,7 @@ PROGRAMS = sorted((ROOT / "verify" / "programs").glob("*.c"))
 FLAGS = (
     *("-std=gnu11", "-O1", "-g", "-fno-omit-frame-pointer", "-pthread"),
     *("-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"),
-    *(f"-I{ROOT / 'c'}", f"-I{ROOT / 'verify' / 'harness'}"),
+    *(f"-I{ROOT / 'c'}", f"-I{ROOT / 'c' / 'include'}", f"-I{ROOT / 'verify' / 'harness'}"),
 )
 # These replace the caller's settings, so that nothing can be suppressed from outside.
 OPTIONS = {

@@ -24,7 +24,8 @@ static PyObject *foreign_release(PyObject *Py_UNUSED(module), PyObject *list)
     handle *objects = count > 0 ? calloc((size_t)count, sizeof *objects) : NULL;
     for (Py_ssize_t i = 0; objects && i < count; i++)
         objects[i] = pobj_unwrap(PyList_GET_ITEM(list, i));
-    double seconds = objects && PyList_Clear(list) == 0 ? time_foreign_release(objects, (size_t)count) : -1;
+    double seconds =
+        objects && PyList_Clear(list) == 0 ? time_foreign_release(objects, (size_t)count) : -1;
     free(objects);
     return PyErr_Occurred() ? NULL : PyFloat_FromDouble(seconds);
 }
@@ -49,7 +50,9 @@ static PyMethodDef functions[] = {
 
 static int exec_module(PyObject *Py_UNUSED(module)) { return pobj_import(); }
 
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, exec_module}, {Py_mod_gil, Py_MOD_GIL_NOT_USED}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "ours", .m_methods = functions, .m_slots = slots};
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, exec_module}, {Py_mod_gil, Py_MOD_GIL_NOT_USED}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "ours", .m_methods = functions,
+                                 .m_slots = slots};
 
 PyMODINIT_FUNC PyInit_ours(void) { return PyModuleDef_Init(&definition); }

@@ -33,16 +33,18 @@ PyArray_Descr *descr_of(int dtype) { return descrs[dtype >= POBJ_SWAPPED][dtype 
 
 static int dtype_of(PyArrayObject *array)
 {
-    int number = PyArray_TYPE(array), code = number >= 0 && number < NPY_NTYPES_LEGACY ? codes[number] : -1;
+    int number = PyArray_TYPE(array),
+        code = number >= 0 && number < NPY_NTYPES_LEGACY ? codes[number] : -1;
     return code >= 0 && PyArray_ISBYTESWAPPED(array) ? code | POBJ_SWAPPED : code;
 }
 
 PyArrayObject *as_array(PyObject *value)
 {
     if (value && !PyArray_CheckExact(value))
-        Py_SETREF(value, PyArray_IsScalar(value, Generic)
-                             ? PyArray_FromScalar(value, NULL)
-                             : PyErr_Format(PyExc_TypeError, "expected a NumPy array, not %T", value));
+        Py_SETREF(value,
+                  PyArray_IsScalar(value, Generic)
+                      ? PyArray_FromScalar(value, NULL)
+                      : PyErr_Format(PyExc_TypeError, "expected a NumPy array, not %T", value));
     if (value && dtype_of((PyArrayObject *)value) < 0)
         Py_SETREF(value, PyErr_Format(PyExc_TypeError, "a tensor cannot have the dtype %S",
                                       PyArray_DESCR((PyArrayObject *)value)));
@@ -82,9 +84,9 @@ static char *bytes_of(PyArrayObject *array, size_t *nbytes)
 {
     _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "only 64-bit platforms are supported");
     int64_t low, high;
-    pobj_extent((size_t)PyArray_ITEMSIZE(array), PyArray_NDIM(array),
-                (const int64_t *)PyArray_DIMS(array), (const int64_t *)PyArray_STRIDES(array), &low,
-                &high);
+    pobj_unstable->extent((size_t)PyArray_ITEMSIZE(array), PyArray_NDIM(array),
+                          (const int64_t *)PyArray_DIMS(array),
+                          (const int64_t *)PyArray_STRIDES(array), &low, &high);
     *nbytes = (size_t)high - (size_t)low;
     return PyArray_BYTES(array) + low;
 }
@@ -105,24 +107,26 @@ bool storage_contains(const pobj_storage *storage, PyArrayObject *array)
 
 pobj_storage *storage_adopt(PyArrayObject *array)
 {
-    pobj_storage *storage = (pobj_storage *)pobj_allocate(&pobj_storage_type, sizeof *storage);
+    pobj_storage *storage = (pobj_storage *)pobj_allocate(pobj_unstable->storage_type, 0);
     if (!storage)
         return (pobj_storage *)PyErr_NoMemory();
     storage->data = bytes_of(array, &storage->nbytes);
     if (storage->nbytes > POBJ_MAX_STORAGE_BYTES) {
-        free(storage);
-        return (pobj_storage *)PyErr_Format(PyExc_ValueError, "the array's strides span over 256 TiB");
+        pobj_discard(&storage->head);
+        return (pobj_storage *)PyErr_Format(PyExc_ValueError,
+                                            "the array's strides span over 256 TiB");
     }
     storage->readonly = !PyArray_ISWRITEABLE(array);
     storage->host_owned = true;
     storage->context = Py_NewRef(array);
     if (storage->nbytes >= PROMPT_FREE_BYTES) {
-        refcount_unbias((PyObject *)array);
+        pobj_unstable->unbias((PyObject *)array);
         if (PyArray_BASE(array) && PyArray_CheckExact(PyArray_BASE(array)) &&
-            refcount_is_unique(PyArray_BASE(array)))
-            refcount_unbias(PyArray_BASE(array));
+            pobj_unstable->is_unique(PyArray_BASE(array)))
+            pobj_unstable->unbias(PyArray_BASE(array));
     }
-    pobj_publish(&storage->head, NULL, POBJ_HOSTED);
+    pobj_unstable->mark_hosted(&storage->head);
+    pobj_publish(&storage->head);
     return storage;
 }
 
@@ -155,8 +159,8 @@ PyObject *array_of(pobj_storage *storage, const pobj_geometry *geometry)
     PyArrayObject *owner = owner_of(storage);
     if (!owner)
         return export_array(storage, geometry, true);
-    bool whole = PyArray_BYTES(owner) == storage->data + geometry->offset &&
-                 array_fits(owner, geometry);
+    bool whole =
+        PyArray_BYTES(owner) == storage->data + geometry->offset && array_fits(owner, geometry);
     for (int i = 0; whole && i < geometry->ndim; i++)
         whole = PyArray_STRIDE(owner, i) == geometry->dims[geometry->ndim + i];
     return whole ? Py_NewRef(owner) : view_on(Py_NewRef(owner), storage, geometry, true);

@@ -4,8 +4,10 @@
 #ifndef POBJ_AUTOGRAD_H
 #define POBJ_AUTOGRAD_H
 
-#include "../python/runtime.h"
-#include "../tensor/tensor.h"
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <pyobjpreserve_unstable.h>
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
@@ -15,7 +17,18 @@
 #endif
 #include <numpy/arrayobject.h>
 
-/* ---- load.c ---- */
+/* For PyMethodDef entries whose function has another signature than PyCFunction. */
+#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* The native object of a wrapper whose type is exactly that one; else NULL. Borrowed. */
+static inline pobj_object *native_if(PyObject *value, const pobj_type *type)
+{
+    bool is_wrapper = pobj_has_layout(value, pobj_unstable->wrapper_type);
+    return is_wrapper && pobj_exact_type(pobj_native_of(value)) == type ? pobj_native_of(value)
+                                                                        : NULL;
+}
+
+/* ---- module.c ---- */
 
 enum { POLICY_CONFORM, POLICY_DISPATCH, POLICY_READ, POLICY_RECORDED, POLICY_COUNT };
 /* Calls one of the functions that Python installed; see _native.pyi. */
@@ -94,8 +107,7 @@ typedef struct {
 
 static inline pobj_tensor *as_tensor(PyObject *value)
 {
-    bool is_tensor = is_wrapper(value) && native_of(value)->type == &pobj_tensor_type;
-    return is_tensor ? (pobj_tensor *)native_of(value) : NULL;
+    return (pobj_tensor *)native_if(value, pobj_unstable->tensor_type);
 }
 
 /* NULL with an exception unless value is an initialised tensor. */
@@ -192,7 +204,8 @@ typedef struct {
 
 enum { NODE_KEEPS_DTYPE = 1, NODE_REUSABLE = 2 };
 
-extern pobj_type node_type;
+extern const pobj_type *node_type;
+int node_setup(void);
 extern PyTypeObject NodeBase_Type;
 
 static inline pobj_geometry *output_geometry(const graph_node *node, size_t index)
@@ -200,9 +213,9 @@ static inline pobj_geometry *output_geometry(const graph_node *node, size_t inde
     return (pobj_geometry *)(node->outputs + index * pobj_geometry_size(node->output_room));
 }
 
-/* A layer's, behind its edges: each input's storage when the call began, by which a write is noticed
- * even if the input is released. NULL if it had none, or in no_grad(). These are weak references
- * that are never upgraded: they keep the two counters readable, and not the data. */
+/* A layer's, behind its edges: each input's storage when the call began, by which a write is
+ * noticed even if the input is released. NULL if it had none, or in no_grad(). These are weak
+ * references that are never upgraded: they keep the two counters readable, and not the data. */
 static inline pobj_storage **input_storages(input_edge *inputs, uint32_t count)
 {
     return (pobj_storage **)(inputs + count);
@@ -227,11 +240,13 @@ int check_version(graph_node *node, pobj_storage *storage, uint32_t saved_versio
 /* The tensor that a record stands for. If it was released, it is refilled or else aliased. */
 PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refilling);
 /* Runs an op's rules for the inputs whose edge is not NO_VERTEX, filling grads. The gradient is an
- * array or a tensor, as the rules' sources then are. `saved`, a tuple, may replace the saved ones. */
+ * array or a tensor, as the rules' sources then are. `saved`, a tuple, may replace the saved ones.
+ */
 int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint32_t *edges,
               PyObject **grads);
 
-/* NULL with an error unless this is a node; or a layer's, and the values a tuple that it can take. */
+/* NULL with an error unless this is a node; or a layer's, and the values a tuple that it can take.
+ */
 graph_node *node_of(PyObject *self);
 graph_node *layer_of(PyObject *self, PyObject *values);
 

@@ -2,17 +2,14 @@
  * a node: link the inputs and attach the outputs. */
 #include "autograd.h"
 
-graph_node *node_of(PyObject *self)
-{
-    return (graph_node *)native_typed(self, &node_type, "a graph node");
-}
+graph_node *node_of(PyObject *self) { return (graph_node *)pobj_borrow_as(self, node_type); }
 
 graph_node *layer_of(PyObject *self, PyObject *values)
 {
     graph_node *node = node_of(self);
     if (node && (node->op || !PyTuple_Check(values) || PyTuple_GET_SIZE(values) >= MAX_OUTPUTS))
-        return (graph_node *)PyErr_Format(PyExc_ValueError,
-                                          "a layer takes a tuple of fewer than %d tensors", MAX_OUTPUTS);
+        return (graph_node *)PyErr_Format(
+            PyExc_ValueError, "a layer takes a tuple of fewer than %d tensors", MAX_OUTPUTS);
     return node;
 }
 
@@ -55,23 +52,26 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
     bool tracked = false, ok = true;
     for (size_t i = 0; i < size && ok; i++) {
         snapshot shot;
-        if (!as_tensor(values[i]) || !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN : 0, &shot) == 0))
+        if (!as_tensor(values[i]) ||
+            !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN : 0, &shot) == 0))
             continue;
         pobj_weak_retain((pobj_object *)(storages[count] = mode.grad ? shot.storage : NULL));
-        inputs[count++] = (input_edge){pobj_edge_of(shot.from.target), shot.from.index, shot.version};
+        inputs[count++] =
+            (input_edge){pobj_edge_of(shot.from.target), shot.from.index, shot.version};
         tracked |= shot.from.target != NULL;
         pobj_release((pobj_object *)shot.storage);
     }
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool linked = ok && !node->inputs && !node->outputs;
     if (linked) {
-        if (args[1] != Py_True) /* Python may have recorded nodes for the inputs; see first_wanted */
-            node->serial = pobj_next_serial();
+        if (args[1] !=
+            Py_True) /* Python may have recorded nodes for the inputs; see first_wanted */
+            node->serial = pobj_unstable->next_serial();
         node->inputs = inputs;
         POBJ_FORK_ORDER();
         node->input_count = count;
     }
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     if (linked)
         return PyBool_FromLong(tracked);
     while (count--) {
@@ -84,11 +84,12 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
 
 static bool is_fresh(graph_node *node, pobj_tensor *tensor)
 {
-    if (!tensor || !atomic_load(&tensor->geometry) || !pobj_serial_follows(tensor->serial, node->serial))
+    if (!tensor || !atomic_load(&tensor->geometry) ||
+        !pobj_serial_follows(tensor->serial, node->serial))
         return false;
-    pobj_lock_take(&tensor->head.lock);
+    pobj_object_lock(&tensor->head);
     bool untracked = !tensor->requires_grad && !pobj_target(tensor->grad_fn);
-    pobj_lock_drop(&tensor->head.lock);
+    pobj_object_unlock(&tensor->head);
     return untracked;
 }
 
@@ -108,9 +109,9 @@ static pobj_storage *storage_at(graph_node *node, PyObject *position, uint32_t *
 {
     int overflow;
     long i = PyLong_CheckExact(position) ? PyLong_AsLongAndOverflow(position, &overflow) : -1;
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool exists = !node->op && i >= 0 && i < (long)node->input_count;
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     *version = exists ? node->inputs[i].position : 0;
     return exists ? storage_of_input(node, (uint32_t)i) : NULL;
 }
@@ -122,15 +123,15 @@ static void notice_writes(graph_node *node, PyObject *arguments)
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arguments) && next < node->input_count; i++) {
         pobj_tensor *tensor = as_tensor(PyTuple_GET_ITEM(arguments, i));
         const input_edge *edge = tensor ? &node->inputs[next++] : NULL;
-        if (!edge || pobj_type_of(pobj_target(edge->target)) != &node_type)
+        if (!edge || pobj_type_of(pobj_target(edge->target)) != node_type)
             continue;
-        pobj_lock_take(&tensor->head.lock);
+        pobj_object_lock(&tensor->head);
         pobj_storage *storage = storage_of_input(node, next - 1);
         if (!storage) /* it may have been refilled */
             storage = (pobj_storage *)pobj_target(tensor->storage);
         if (storage && atomic_load(&storage->version) != edge->position)
             atomic_fetch_add(&storage->rewrites, 1);
-        pobj_lock_drop(&tensor->head.lock);
+        pobj_object_unlock(&tensor->head);
     }
 }
 
@@ -149,12 +150,12 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
         const pobj_geometry *geometry = atomic_load(&as_tensor(values[i])->geometry);
         room = pobj_geometry_room(geometry) > room ? pobj_geometry_room(geometry) : room;
         if (pobj_layout(geometry))
-            atomic_fetch_or(&node->head.flags, POBJ_HOSTED);
+            pobj_unstable->mark_hosted(&node->head);
     }
     char *outputs = pobj_alloc(count * pobj_geometry_size(room) + 1);
     if (!outputs)
         return PyErr_NoMemory();
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool first = !node->outputs;
     if (first) {
         node->outputs = outputs;
@@ -164,7 +165,7 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
         POBJ_FORK_ORDER();
         node->output_count = count;
     }
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     if (!first) {
         free(outputs);
         return used_twice();
@@ -174,14 +175,16 @@ static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t g
             continue;
         pobj_tensor *tensor = as_tensor(values[i]);
         uint32_t version;
-        pobj_storage *source =
-            i < PyTuple_GET_SIZE(sources) ? storage_at(node, PyTuple_GET_ITEM(sources, i), &version) : NULL;
+        pobj_storage *source = i < PyTuple_GET_SIZE(sources)
+                                   ? storage_at(node, PyTuple_GET_ITEM(sources, i), &version)
+                                   : NULL;
         pobj_retain(&node->head);
-        pobj_lock_take(&tensor->head.lock);
+        pobj_object_lock(&tensor->head);
         pobj_field old = put_origin(tensor, (origin){&node->head, i});
-        if (source && !pobj_target(tensor->storage)) /* its history is current, should it be refilled */
+        if (source &&
+            !pobj_target(tensor->storage)) /* its history is current, should it be refilled */
             tensor->rewrites = atomic_load(&source->rewrites);
-        pobj_lock_drop(&tensor->head.lock);
+        pobj_object_unlock(&tensor->head);
         pobj_edge_drop(old);
     }
     weaken_saved_outputs(node);
@@ -214,14 +217,15 @@ static PyObject *node_accept(PyObject *self, PyObject *returned)
     bool several = PyTuple_CheckExact(returned);
     PyObject *const *values = several ? &PyTuple_GET_ITEM(returned, 0) : &returned;
     Py_ssize_t count = several ? PyTuple_GET_SIZE(returned) : 1;
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool fits = count == node->input_count;
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     for (Py_ssize_t i = 0; fits && i < count; i++) {
         origin from = origin_of_input(&node->inputs[i]);
         pobj_tensor *grad = as_tensor(values[i]);
         fits = values[i] == Py_None ||
-               (grad && from.target && same_plain_shape(atomic_load(&grad->geometry), geometry_at(from)));
+               (grad && from.target &&
+                same_plain_shape(atomic_load(&grad->geometry), geometry_at(from)));
     }
     PyObject *list = fits ? PyList_New(count) : Py_None;
     for (Py_ssize_t i = 0; fits && list && i < count; i++)
@@ -254,9 +258,9 @@ static PyObject *node_describe(PyObject *self, void *closure)
     graph_node *node = node_of(self);
     if (!node)
         return NULL;
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     uint32_t count = (intptr_t)closure == OUTPUT_FORMS ? node->output_count : node->input_count;
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     PyObject *result = PyTuple_New(count);
     for (uint32_t i = 0; result && i < count; i++) {
         PyObject *item = describe_one(node, (intptr_t)closure, i);
@@ -325,7 +329,6 @@ static PyGetSetDef node_getset[] = {
 PyTypeObject NodeBase_Type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pyobjpreserve.tensor._native.NodeBase",
-    .tp_base = &Wrapper_Type,
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = node_methods,
     .tp_getset = node_getset,

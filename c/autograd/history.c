@@ -11,7 +11,8 @@ pobj_tensor *checked_tensor(PyObject *value)
     if (!tensor)
         PyErr_Format(PyExc_TypeError, "expected a Tensor, not %T", value);
     else if (!atomic_load(&tensor->geometry))
-        PyErr_Format(PyExc_RuntimeError, "this %T is not initialised: call Tensor.__init__()", value);
+        PyErr_Format(PyExc_RuntimeError, "this %T is not initialised: call Tensor.__init__()",
+                     value);
     else
         return tensor;
     return NULL;
@@ -20,12 +21,12 @@ pobj_tensor *checked_tensor(PyObject *value)
 uint32_t settled_version(pobj_storage *storage)
 {
     uint32_t version = atomic_load(&storage->version); /* first: a writer locks, then counts */
-    return version - (atomic_load(&storage->writer) == atomic_load(&pobj_fork_epoch));
+    return version - (atomic_load(&storage->writer) == atomic_load(pobj_unstable->fork_epoch));
 }
 
 bool try_write(pobj_storage *storage)
 {
-    uint32_t epoch = atomic_load(&pobj_fork_epoch), seen = atomic_load(&storage->writer);
+    uint32_t epoch = atomic_load(pobj_unstable->fork_epoch), seen = atomic_load(&storage->writer);
     return seen != epoch && atomic_compare_exchange_strong(&storage->writer, &seen, epoch);
 }
 
@@ -47,7 +48,7 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
         return -1;
     shot->geometry = atomic_load(&tensor->geometry);
 
-    pobj_lock_take(&tensor->head.lock);
+    pobj_object_lock(&tensor->head);
     pobj_field data = tensor->storage;
     POBJ_PAUSE("snapshot: read");
     pobj_storage *storage = shot->storage = (pobj_storage *)pobj_target(pobj_edge_copy(data));
@@ -63,7 +64,7 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     bool stale = storage && !exempt && tensor->rewrites != shot->rewrites;
     shot->detached = tensor->detached;
     shot->guarded = tensor->guarded || (tracked && !has_history);
-    pobj_lock_drop(&tensor->head.lock);
+    pobj_object_unlock(&tensor->head);
 
     if ((wants & WITH_ORIGIN) && tracked && !has_history)
         pobj_retain(shot->from.target = &tensor->head);
@@ -99,7 +100,7 @@ PyObject *array_of_tensor(PyObject *value)
 
 static pobj_tensor *tensor_on(pobj_storage *storage, int room)
 {
-    pobj_tensor *tensor = pobj_tensor_allocate(room);
+    pobj_tensor *tensor = pobj_unstable->tensor_allocate(room);
     if (!tensor) {
         pobj_release((pobj_object *)storage);
         return (pobj_tensor *)PyErr_NoMemory();
@@ -120,7 +121,8 @@ pobj_tensor *new_tensor(pobj_storage *storage, const pobj_geometry *geometry)
 void mark_view(pobj_tensor *tensor, const snapshot *source, bool grad)
 {
     tensor->rewrites = source->rewrites;
-    tensor->detached = source->detached; /* not for !grad: a layer's view of a constant can go stale */
+    tensor->detached =
+        source->detached; /* not for !grad: a layer's view of a constant can go stale */
     tensor->guarded = source->guarded || source->detached || !grad;
 }
 
@@ -146,13 +148,9 @@ PyObject *finish_tensor(pobj_tensor *tensor)
 {
     if (!tensor)
         return NULL;
-    uint32_t flags = pobj_layout(atomic_load(&tensor->geometry)) ? POBJ_HOSTED : 0;
-    PyTypeObject *cls = class_of_native_type(&pobj_tensor_type);
-    if (cls)
-        return wrap_newborn(cls, &tensor->head, flags);
-    pobj_publish(&tensor->head, NULL, flags);
-    pobj_release(&tensor->head);
-    return NULL;
+    if (pobj_layout(atomic_load(&tensor->geometry)))
+        pobj_unstable->mark_hosted(&tensor->head);
+    return pobj_unstable->wrap_newborn(&tensor->head);
 }
 
 pobj_field put_origin(pobj_tensor *tensor, origin from)
@@ -178,13 +176,15 @@ int origin_from_python(PyObject *value, origin *from)
     if (value == Py_None)
         return 0;
     PyObject *wrapper;
-    if (PyTuple_Check(value) && PyArg_ParseTuple(value, "O!I", &Wrapper_Type, &wrapper, &from->index)) {
-        pobj_object *target = from->target = native_of(wrapper);
-        pobj_lock_take(&target->lock); /* a layer gets its outputs under it */
-        bool exists = target->type == &node_type
+    if (PyTuple_Check(value) &&
+        PyArg_ParseTuple(value, "O!I", pobj_unstable->wrapper_type, &wrapper, &from->index)) {
+        pobj_object *target = from->target = pobj_native_of(wrapper);
+        pobj_object_lock(target); /* a layer gets its outputs under it */
+        bool exists = pobj_exact_type(target) == node_type
                           ? from->index < ((graph_node *)target)->output_count
-                          : target->type == &pobj_tensor_type && !from->index && geometry_at(*from);
-        pobj_lock_drop(&target->lock);
+                          : pobj_exact_type(target) == pobj_unstable->tensor_type && !from->index &&
+                                geometry_at(*from);
+        pobj_object_unlock(target);
         if (exists)
             return 0;
     }
@@ -194,7 +194,7 @@ int origin_from_python(PyObject *value, origin *from)
 
 const pobj_geometry *geometry_at(origin from)
 {
-    if (from.target->type == &node_type)
+    if (pobj_exact_type(from.target) == node_type)
         return output_geometry((graph_node *)from.target, from.index);
     return atomic_load(&((pobj_tensor *)from.target)->geometry);
 }

@@ -63,7 +63,8 @@ static Mode *current_mode(void)
     PyObject *found;
     if (PyContextVar_Get(variable, NULL, &found) < 0)
         return NULL;
-    if (found && Py_IS_TYPE(found, &Mode_Type) && ((Mode *)found)->thread == PyThreadState_Get()->id)
+    if (found && Py_IS_TYPE(found, &Mode_Type) &&
+        ((Mode *)found)->thread == PyThreadState_Get()->id)
         return (Mode *)found;
     Py_XDECREF(found);
     return install_mode((mode_flags){.grad = true}, NULL);

@@ -33,20 +33,22 @@ static void dispose_node(pobj_object *object)
 
 static int number_node(pobj_object *object)
 {
-    ((graph_node *)object)->serial = pobj_next_serial();
+    ((graph_node *)object)->serial = pobj_unstable->next_serial();
     return 0;
 }
 
-pobj_type node_type = {
-    .spec = {.name = "pyobjpreserve.Node",
-             .size = sizeof(graph_node),
-             .init = number_node,
-             .module = "pyobjpreserve.tensor"},
-    .visit = visit_node,
-    .dispose = dispose_node,
-};
+const pobj_type *node_type;
 
-/* Raises RuntimeError. The format takes the node's name and two numbers. */
+int node_setup(void)
+{
+    const pobj_slot slots[] = {POBJ_MODULE("pyobjpreserve.tensor"), POBJ_INIT(number_node),
+                               POBJ_VISIT(visit_node), POBJ_DISPOSE(dispose_node), POBJ_SLOTS_END};
+    const char *why;
+    if (!(node_type = pobj_type_define("pyobjpreserve.Node", sizeof(graph_node), slots, &why)))
+        PyErr_Format(PyExc_ImportError, "cannot define the type of graph nodes: %s", why);
+    return node_type ? 0 : -1;
+}
+
 static POBJ_COLD int fail(graph_node *node, const char *format, uint32_t first, uint32_t second)
 {
     PyObject *wrapper = pobj_wrap(&node->head);
@@ -84,11 +86,11 @@ static bool is_spent_by_running(graph_node *node, bool retain)
 
 int claim_node(graph_node *node, bool retain)
 {
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool available = node->state == NODE_READY;
     if (available && is_spent_by_running(node, retain))
         node->state = NODE_RUNNING;
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     return available ? 0 : fail_as_spent(node);
 }
 
@@ -96,7 +98,7 @@ void settle_node(graph_node *node, bool retain, bool succeeded)
 {
     if (!is_spent_by_running(node, retain))
         return;
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     node->state = succeeded ? NODE_SPENT : NODE_READY;
     uint32_t count = succeeded ? node->saved_count : 0;
     PyObject *constants = succeeded ? node->constants : NULL;
@@ -106,7 +108,7 @@ void settle_node(graph_node *node, bool retain, bool succeeded)
         node->constants = NULL;
     }
     touch_saved(records, count);
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     drop_saved(records, count);
     Py_XDECREF(constants);
 }
@@ -122,7 +124,7 @@ void touch_saved(saved_tensor *records, uint32_t count)
 saved_tensor *copy_saved(graph_node *node, saved_tensor *local, size_t room, uint32_t *count,
                          PyObject **constants)
 {
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool spent = node->state == NODE_SPENT;
     *count = node->saved_count;
     saved_tensor *copy = spent ? NULL : *count <= room ? local : pobj_alloc(*count * sizeof *copy);
@@ -133,7 +135,7 @@ saved_tensor *copy_saved(graph_node *node, saved_tensor *local, size_t room, uin
     }
     if (constants)
         *constants = copy ? Py_XNewRef(node->constants) : NULL;
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     if (spent)
         fail_as_spent(node);
     else if (!copy)
@@ -149,7 +151,8 @@ void drop_saved(saved_tensor *records, uint32_t count)
     }
 }
 
-static PyObject *tensor_with_origin(pobj_storage *storage, const pobj_geometry *geometry, origin from)
+static PyObject *tensor_with_origin(pobj_storage *storage, const pobj_geometry *geometry,
+                                    origin from)
 {
     pobj_retain((pobj_object *)storage);
     pobj_tensor *tensor = new_tensor(storage, geometry);
@@ -174,7 +177,7 @@ PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refil
     }
     if (storage && refilling)
         refill((pobj_tensor *)object, storage);
-    PyObject *tensor = wrap_owned(object);
+    PyObject *tensor = pobj_unstable->wrap_owned(object);
     if (!tensor || (storage && refilling))
         return tensor;
 
@@ -260,7 +263,8 @@ int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint3
         return -1;
     int status = 0;
     for (uint32_t i = 0; i < node->input_count && status == 0; i++)
-        if (edges[i] != NO_VERTEX && !(grads[i] = run_rule(&from, node->inputs[i].position, gradient)))
+        if (edges[i] != NO_VERTEX &&
+            !(grads[i] = run_rule(&from, node->inputs[i].position, gradient)))
             status = -1;
     /* Again, for a write that began on another thread while the rules were reading. */
     for (uint32_t i = 0; i < from.count && status == 0; i++) {

@@ -33,7 +33,8 @@ static PyObject *constants_of(PyObject *const *args, const snapshot *operands, s
 {
     PyObject *constants = PyTuple_New((Py_ssize_t)count);
     for (size_t i = 0; constants && i < count; i++)
-        PyTuple_SET_ITEM(constants, (Py_ssize_t)i, Py_NewRef(operands[i].tensor ? Py_None : args[i]));
+        PyTuple_SET_ITEM(constants, (Py_ssize_t)i,
+                         Py_NewRef(operands[i].tensor ? Py_None : args[i]));
     return constants;
 }
 
@@ -55,7 +56,8 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
             if (source == SOURCE_RESULT)
                 uses_result = true;
             else if (source >= (Py_ssize_t)count)
-                return (graph_node *)PyErr_Format(PyExc_TypeError, "too few arguments for %S", op->name);
+                return (graph_node *)PyErr_Format(PyExc_TypeError, "too few arguments for %S",
+                                                  op->name);
             else if (source >= 0 && operands[source].tensor)
                 used |= (uint64_t)1 << source;
             else if (source >= 0)
@@ -65,17 +67,17 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
     PyObject *constants = uses_constants ? constants_of(args, operands, count) : NULL;
     if (uses_constants && !constants)
         return NULL;
-    uint32_t saves = (uint32_t)__builtin_popcountll(used) + uses_result;
+    uint32_t saves = pobj_popcount(used) + uses_result;
     graph_node *node = (graph_node *)pobj_allocate(
-        &node_type, sizeof *node + inputs * sizeof(input_edge) + saves * sizeof(saved_tensor) +
-                        pobj_geometry_size(pobj_geometry_room(geometry)));
+        node_type, inputs * sizeof(input_edge) + saves * sizeof(saved_tensor) +
+                       pobj_geometry_size(pobj_geometry_room(geometry)));
     if (!node) {
         Py_XDECREF(constants);
         return (graph_node *)PyErr_NoMemory();
     }
     node->op = op;
     node->constants = constants;
-    node->serial = pobj_next_serial();
+    node->serial = pobj_unstable->next_serial();
     node->distributed = distributed;
     node->inputs = (input_edge *)(node + 1);
     node->saved = (saved_tensor *)(node->inputs + inputs);
@@ -92,18 +94,20 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
         operand->from.target = NULL;
         if (i < 64 && used >> i & 1) {
             node->saved[node->saved_count++] =
-                (saved_tensor){pobj_edge_new(&operand->tensor->head, false),
+                (saved_tensor){pobj_edge_new(&operand->tensor->head, POBJ_STRONG_EDGE),
                                pobj_edge_of(&operand->storage->head), operand->version, (int32_t)i};
             operand->storage = NULL;
         }
     }
     if (uses_result)
         node->saved[node->saved_count++] = (saved_tensor){
-            .storage = pobj_edge_new(&storage->head, false),
+            .storage = pobj_edge_new(&storage->head, POBJ_STRONG_EDGE),
             .version = settled_version(storage),
             .role = SOURCE_RESULT,
         };
-    pobj_publish(&node->head, NULL, constants || pobj_layout(geometry) ? POBJ_HOSTED : 0);
+    if (constants || pobj_layout(geometry))
+        pobj_unstable->mark_hosted(&node->head);
+    pobj_publish(&node->head);
     return node;
 }
 
@@ -184,7 +188,8 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
         const pobj_geometry *geometry = atomic_load(&result->geometry);
         pobj_storage *storage = (pobj_storage *)pobj_target(result->storage);
         history = carries_history(op, geometry->dtype, operands, count);
-        graph_node *node = history > 0 ? record(op, args, operands, count, storage, geometry) : NULL;
+        graph_node *node =
+            history > 0 ? record(op, args, operands, count, storage, geometry) : NULL;
         uint32_t rewrites = result->rewrites; /* a view's history is as old as its operand's */
         if (node)
             put_origin(result, (origin){&node->head, 0});
@@ -195,7 +200,7 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
     while (taken--)
         drop_snapshot(&operands[taken]);
     if (history < 0) {
-        pobj_publish(&result->head, NULL, 0);
+        pobj_publish(&result->head);
         pobj_release(&result->head);
         return NULL;
     }
@@ -225,8 +230,8 @@ static PyObject *op_call(PyObject *self, PyObject *const *args, size_t nargsf, P
         return apply(op, args, count, operands, arrays);
     }
     snapshot *operands = pobj_alloc(count * (sizeof *operands + sizeof(PyObject *)));
-    PyObject *result =
-        operands ? apply(op, args, count, operands, (PyObject **)(operands + count)) : PyErr_NoMemory();
+    PyObject *result = operands ? apply(op, args, count, operands, (PyObject **)(operands + count))
+                                : PyErr_NoMemory();
     free(operands);
     return result;
 }
@@ -237,7 +242,8 @@ static int parse_rule(PyObject *spec, rule *parsed)
     *parsed = (rule){0};
     if (spec == Py_None)
         return 0;
-    if (!PyTuple_Check(spec) || !PyArg_ParseTuple(spec, "OO!", &parsed->function, &PyTuple_Type, &sources) ||
+    if (!PyTuple_Check(spec) ||
+        !PyArg_ParseTuple(spec, "OO!", &parsed->function, &PyTuple_Type, &sources) ||
         PyTuple_GET_SIZE(sources) > MAX_SOURCES)
         goto invalid;
     for (; parsed->count < PyTuple_GET_SIZE(sources); parsed->count++) {
@@ -246,7 +252,7 @@ static int parse_rule(PyObject *spec, rule *parsed)
             goto invalid;
         parsed->sources[parsed->count] = source;
     }
-    refcount_keep_forever(parsed->function);
+    pobj_unstable->keep_forever(parsed->function);
     return 0;
 invalid:
     PyErr_SetString(PyExc_ValueError, "a rule is None, or a function and a tuple of its sources");
@@ -276,8 +282,8 @@ static PyObject *op_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(k
     op->rule_count = count;
     op->rules = rules;
     op->name = Py_NewRef(name);
-    refcount_keep_forever(op->forward = forward);
-    refcount_keep_forever((PyObject *)op);
+    pobj_unstable->keep_forever(op->forward = forward);
+    pobj_unstable->keep_forever((PyObject *)op);
     return (PyObject *)op;
 }
 

@@ -35,7 +35,7 @@ static bool grow_table(plan *graph)
 static graph_node *node_at(const plan *graph, uint32_t index)
 {
     pobj_object *object = graph->vertices[index].object;
-    return object->type == &node_type ? (graph_node *)object : NULL;
+    return pobj_exact_type(object) == node_type ? (graph_node *)object : NULL;
 }
 
 static uint32_t input_count_at(const plan *graph, uint32_t index)
@@ -52,7 +52,8 @@ static uint32_t add_vertex(plan *graph, pobj_object *object)
     if (*slot == NO_VERTEX && graph->slot_count < NO_VERTEX - MAX_OUTPUTS &&
         pobj_reserve((void **)&graph->vertices, &graph->capacity, graph->size, 1, sizeof(vertex))) {
         *slot = (uint32_t)graph->size++;
-        graph->vertices[*slot] = (vertex){.object = object, .first_slot = (uint32_t)graph->slot_count};
+        graph->vertices[*slot] =
+            (vertex){.object = object, .first_slot = (uint32_t)graph->slot_count};
         graph->slot_count += node_at(graph, *slot) ? node_at(graph, *slot)->output_count : 1;
     }
     return *slot;
@@ -69,8 +70,9 @@ static int first_wanted(PyObject *wanted, uint64_t *first)
             return -1;
         if (!from.target)
             continue;
-        uint64_t serial = from.target->type == &node_type ? ((graph_node *)from.target)->serial
-                                                          : ((pobj_tensor *)from.target)->serial;
+        uint64_t serial = pobj_exact_type(from.target) == node_type
+                              ? ((graph_node *)from.target)->serial
+                              : ((pobj_tensor *)from.target)->serial;
         if (!found++ || pobj_serial_follows(*first, serial)) {
             *first = serial;
         } else if (serial != *first && !pobj_serial_follows(serial, *first)) {
@@ -93,7 +95,7 @@ static bool discover(plan *graph, uint64_t first)
             return false;
         for (uint32_t j = 0; j < node->input_count; j++) {
             pobj_object *target = pobj_target(node->inputs[j].target);
-            if (first && pobj_type_of(target) == &node_type &&
+            if (first && pobj_type_of(target) == node_type &&
                 pobj_serial_follows(first, ((graph_node *)target)->serial))
                 target = NULL;
             uint32_t child = target ? add_vertex(graph, target) : NO_VERTEX;
@@ -192,7 +194,8 @@ static void prune(plan *graph, const origin *roots, size_t root_count, bool all_
             reach(graph, find_vertex(graph, roots[i].target), roots[i].index);
     for (size_t i = 0; i < graph->size; i++) {
         uint32_t index = graph->order[i], *edges = graph->edges + graph->vertices[index].first_edge;
-        for (uint32_t j = 0; graph->vertices[index].reached && j < input_count_at(graph, index); j++)
+        for (uint32_t j = 0; graph->vertices[index].reached && j < input_count_at(graph, index);
+             j++)
             if (edges[j] != NO_VERTEX)
                 reach(graph, edges[j], node_at(graph, index)->inputs[j].index);
     }

@@ -18,11 +18,12 @@ PyObject *node_save(PyObject *self, PyObject *values)
         PyObject *value = PyTuple_GET_ITEM(values, count);
         if (report_read(value) < 0 || take_snapshot(value, 0, &shot) < 0)
             break;
-        records[count] = (saved_tensor){pobj_edge_new(&shot.tensor->head, false),
-                                        pobj_edge_of((pobj_object *)shot.storage), shot.version, -1};
+        records[count] =
+            (saved_tensor){pobj_edge_new(&shot.tensor->head, POBJ_STRONG_EDGE),
+                           pobj_edge_of((pobj_object *)shot.storage), shot.version, -1};
     }
     bool complete = count == size;
-    pobj_lock_take(&node->head.lock);
+    pobj_object_lock(&node->head);
     bool first = !node->saved;
     if (complete && node->state != NODE_SPENT) {
         saved_tensor *old = node->saved;
@@ -34,7 +35,7 @@ PyObject *node_save(PyObject *self, PyObject *values)
         node->saved_count = size;
         touch_saved(records = old, count);
     }
-    pobj_lock_drop(&node->head.lock);
+    pobj_object_unlock(&node->head);
     drop_saved(records, count);
     free(records);
     return complete ? PyBool_FromLong(first) : NULL;
@@ -43,28 +44,28 @@ PyObject *node_save(PyObject *self, PyObject *values)
 void weaken_saved_outputs(graph_node *node)
 {
     for (uint32_t i = 0;; i++) {
-        pobj_lock_take(&node->head.lock);
+        pobj_object_lock(&node->head);
         bool more = i < node->saved_count;
         pobj_field edge = more ? node->saved[i].tensor : pobj_edge_of(NULL);
         pobj_object *object = pobj_is_weak(edge) ? NULL : pobj_target(pobj_edge_copy(edge));
-        pobj_lock_drop(&node->head.lock);
+        pobj_object_unlock(&node->head);
         if (!more)
             return;
         if (!object)
             continue;
         pobj_tensor *tensor = (pobj_tensor *)object;
-        pobj_lock_take(&object->lock);
+        pobj_object_lock(object);
         bool is_output = pobj_target(tensor->grad_fn) == &node->head;
         int32_t index = tensor->output_index;
-        pobj_lock_drop(&object->lock);
+        pobj_object_unlock(object);
         if (is_output) {
-            edge = pobj_edge_new(object, true);
-            pobj_lock_take(&node->head.lock);
+            edge = pobj_edge_new(object, POBJ_WEAK_EDGE);
+            pobj_object_lock(&node->head);
             if (i < node->saved_count && pobj_target(node->saved[i].tensor) == object) {
                 node->saved[i].role = index;
                 edge = pobj_edge_swap(&node->saved[i].tensor, edge);
             }
-            pobj_lock_drop(&node->head.lock);
+            pobj_object_unlock(&node->head);
             pobj_edge_drop(edge);
         }
         pobj_release(object);
@@ -101,15 +102,16 @@ PyObject *node_unsave(PyObject *self, PyObject *value)
         return NULL;
     for (uint32_t i = 0, more = true; more; i++) {
         saved_tensor old = {0};
-        pobj_lock_take(&node->head.lock);
+        pobj_object_lock(&node->head);
         saved_tensor *record = (more = i < node->saved_count) ? &node->saved[i] : NULL;
-        if (record && (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
-                       (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
+        if (record &&
+            (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
+             (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
             old.storage = pobj_edge_swap(&record->storage, old.storage);
             if (!shot.tensor)
                 old.tensor = pobj_edge_swap(&record->tensor, old.tensor);
         }
-        pobj_lock_drop(&node->head.lock);
+        pobj_object_unlock(&node->head);
         drop_saved(&old, 1);
     }
     drop_snapshot(&shot);
@@ -122,21 +124,22 @@ PyObject *node_renew(PyObject *self, PyObject *outputs)
     if (!node)
         return NULL;
     for (uint32_t i = 0, more = true; more; i++) {
-        pobj_lock_take(&node->head.lock);
+        pobj_object_lock(&node->head);
         int32_t role = (more = i < node->saved_count) ? node->saved[i].role : -1;
-        pobj_lock_drop(&node->head.lock);
-        if (role < 0 || role >= PyTuple_GET_SIZE(outputs) || PyTuple_GET_ITEM(outputs, role) == Py_None)
+        pobj_object_unlock(&node->head);
+        if (role < 0 || role >= PyTuple_GET_SIZE(outputs) ||
+            PyTuple_GET_ITEM(outputs, role) == Py_None)
             continue;
         snapshot shot;
         if (take_snapshot(PyTuple_GET_ITEM(outputs, role), 0, &shot) < 0)
             return NULL;
-        pobj_lock_take(&node->head.lock);
+        pobj_object_lock(&node->head);
         if (i < node->saved_count && node->saved[i].role == role) {
             /* The record's own storage first, since the tensor may be released. */
             pobj_storage *storage = (pobj_storage *)pobj_target(node->saved[i].storage);
             node->saved[i].version = storage ? settled_version(storage) : shot.version;
         }
-        pobj_lock_drop(&node->head.lock);
+        pobj_object_unlock(&node->head);
         drop_snapshot(&shot);
     }
     Py_RETURN_NONE;
@@ -145,7 +148,8 @@ PyObject *node_renew(PyObject *self, PyObject *outputs)
 /* Under the lock. Whether there is such a record with a tensor, and that tensor's serial. */
 static bool saved_serial(const graph_node *node, uint32_t i, uint64_t *serial)
 {
-    pobj_tensor *tensor = i < node->saved_count ? (pobj_tensor *)pobj_target(node->saved[i].tensor) : NULL;
+    pobj_tensor *tensor =
+        i < node->saved_count ? (pobj_tensor *)pobj_target(node->saved[i].tensor) : NULL;
     *serial = tensor ? tensor->serial : 0;
     return tensor;
 }
@@ -159,21 +163,21 @@ PyObject *node_replace(PyObject *self, PyObject *aliases)
         return PyErr_Format(PyExc_TypeError, "expected a dict of aliases, not %T", aliases);
     for (uint32_t i = 0, more = true; more; i++) {
         uint64_t serial, now;
-        pobj_lock_take(&node->head.lock);
+        pobj_object_lock(&node->head);
         more = i < node->saved_count;
         bool present = saved_serial(node, i, &serial);
-        pobj_lock_drop(&node->head.lock);
+        pobj_object_unlock(&node->head);
         if (!present)
             continue;
         PyObject *alias = NULL, *key = PyLong_FromUnsignedLongLong(serial);
         int found = key ? PyDict_GetItemRef(aliases, key, &alias) : -1;
         Py_XDECREF(key);
         if (found > 0 && checked_tensor(alias)) {
-            pobj_field edge = pobj_edge_new(native_of(alias), false);
-            pobj_lock_take(&node->head.lock);
+            pobj_field edge = pobj_edge_new(pobj_native_of(alias), POBJ_STRONG_EDGE);
+            pobj_object_lock(&node->head);
             if (saved_serial(node, i, &now) && now == serial)
                 edge = pobj_edge_swap(&node->saved[i].tensor, edge);
-            pobj_lock_drop(&node->head.lock);
+            pobj_object_unlock(&node->head);
             pobj_edge_drop(edge);
         } else if (found) {
             Py_XDECREF(alias);

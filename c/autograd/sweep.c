@@ -1,9 +1,9 @@
 /* One backward pass, as an iterator.
  *
  * It keeps the gradients that are on their way, as arrays unless they need a history or a layout.
- * It runs an op's rules by itself when nothing else is asked of the node. All other vertices (layers,
- * leaves, and nodes with a wrapper, which is where hooks live) it yields to the engine in Python,
- * which calls take(), and then run() and give() if the node is to run. */
+ * It runs an op's rules by itself when nothing else is asked of the node. All other vertices
+ * (layers, leaves, and nodes with a wrapper, which is where hooks live) it yields to the engine in
+ * Python, which calls take(), and then run() and give() if the node is to run. */
 #include "autograd.h"
 
 enum { FEW = 8 };
@@ -48,7 +48,7 @@ static void close_sweep(Sweep *sweep)
 
 static bool is_exclusive(PyObject *value)
 {
-    return PyArray_CheckExact(value) && refcount_is_unique(value) &&
+    return PyArray_CheckExact(value) && pobj_unstable->is_unique(value) &&
            PyArray_CHKFLAGS((PyArrayObject *)value, NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY);
 }
 
@@ -58,7 +58,8 @@ static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
     const pobj_geometry *geometry = geometry_at(to);
     bool as_array_here = !sweep->on_tensors && !pobj_layout(geometry);
     pobj_tensor *tensor = PyArray_CheckExact(grad) ? NULL : as_tensor(grad);
-    if (as_array_here && tensor && checked_tensor(grad) && !pobj_layout(atomic_load(&tensor->geometry))) {
+    if (as_array_here && tensor && checked_tensor(grad) &&
+        !pobj_layout(atomic_load(&tensor->geometry))) {
         Py_SETREF(grad, array_of_tensor(grad));
     } else if (!tensor) {
         grad = (PyObject *)as_array(grad);
@@ -70,12 +71,11 @@ static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
     if (as_array_here && PyArray_CheckExact(grad) && array_fits((PyArrayObject *)grad, geometry) &&
         is_floating(geometry->dtype))
         return grad;
-    bool keep = to.target->type == &node_type &&
+    bool keep = pobj_exact_type(to.target) == node_type &&
                 (atomic_load(&((graph_node *)to.target)->options) & NODE_KEEPS_DTYPE);
     PyObject *args[] = {grad, shape_of(geometry),
                         keep ? Py_None : (PyObject *)descr_of(geometry->dtype & ~POBJ_SWAPPED),
-                        layout_or_none(geometry),
-                        as_array_here ? Py_False : Py_True};
+                        layout_or_none(geometry), as_array_here ? Py_False : Py_True};
     PyObject *result = args[1] ? call_policy(POLICY_CONFORM, args, 5) : NULL;
     Py_XDECREF(args[1]);
     Py_DECREF(grad);
@@ -106,7 +106,8 @@ static const uint32_t *current_edges(Sweep *sweep)
     return sweep->graph.edges + sweep->graph.vertices[sweep->current].first_edge;
 }
 
-/* Consumes the gradients, one or NULL for each input, also if status says that making them failed. */
+/* Consumes the gradients, one or NULL for each input, also if status says that making them failed.
+ */
 static int pass_on(Sweep *sweep, PyObject **grads, int status)
 {
     graph_node *node = current_node(sweep);
@@ -149,7 +150,8 @@ static PyObject *advance(Sweep *sweep, PyObject *Py_UNUSED(ignored))
     while (sweep->position < sweep->graph.size) {
         uint32_t index = sweep->graph.order[sweep->position++];
         const vertex *at = &sweep->graph.vertices[index];
-        graph_node *node = at->object->type == &node_type ? (graph_node *)at->object : NULL;
+        graph_node *node =
+            pobj_exact_type(at->object) == node_type ? (graph_node *)at->object : NULL;
         bool has_grad = false;
         for (uint32_t i = 0; i < (node ? node->output_count : 1) && !has_grad; i++)
             has_grad = sweep->slots[at->first_slot + i];
@@ -189,7 +191,8 @@ static PyObject *take(Sweep *sweep, PyObject *exclusive)
     if (sweep->current == NO_VERTEX)
         return PyErr_Format(PyExc_RuntimeError, "the sweep is at no vertex");
     const vertex *at = &sweep->graph.vertices[sweep->current];
-    uint32_t count = at->object->type == &node_type ? current_node(sweep)->output_count : 1;
+    uint32_t count =
+        pobj_exact_type(at->object) == node_type ? current_node(sweep)->output_count : 1;
     PyObject *grads = PyList_New(count);
     for (uint32_t i = 0; grads && i < count; i++) {
         PyObject *value = sweep->slots[at->first_slot + i];
@@ -299,9 +302,13 @@ static PyObject *alone(PyObject *(*step)(Sweep *, PyObject *), PyObject *self, P
 
 #define ALONE(step)                                                                                \
     static PyObject *sweep_##step(PyObject *self, PyObject *arg) { return alone(step, self, arg); }
-ALONE(take) ALONE(run) ALONE(give) ALONE(seed) ALONE(reaches) ALONE(finish)
+ALONE(take)
+ALONE(run) ALONE(give) ALONE(seed) ALONE(reaches) ALONE(finish)
 
-static PyObject *sweep_next(PyObject *self) { return alone(advance, self, NULL); }
+    static PyObject *sweep_next(PyObject *self)
+{
+    return alone(advance, self, NULL);
+}
 
 static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *blocked)
 {
@@ -312,7 +319,8 @@ static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *bl
     }
     while (sweep->root_count < count) {
         snapshot shot;
-        if (take_snapshot(PyTuple_GET_ITEM(outputs, (Py_ssize_t)sweep->root_count), WITH_ORIGIN, &shot) < 0)
+        if (take_snapshot(PyTuple_GET_ITEM(outputs, (Py_ssize_t)sweep->root_count), WITH_ORIGIN,
+                          &shot) < 0)
             return -1;
         sweep->roots[sweep->root_count++] = shot.from;
         pobj_release((pobj_object *)shot.storage);
@@ -328,8 +336,8 @@ static PyObject *sweep_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSE
 {
     PyObject *outputs, *wanted, *blocked;
     int retain, on_tensors, yield_all;
-    if (!PyArg_ParseTuple(args, "O!OO!ppp", &PyTuple_Type, &outputs, &wanted, &PyTuple_Type, &blocked,
-                          &retain, &on_tensors, &yield_all))
+    if (!PyArg_ParseTuple(args, "O!OO!ppp", &PyTuple_Type, &outputs, &wanted, &PyTuple_Type,
+                          &blocked, &retain, &on_tensors, &yield_all))
         return NULL;
     if (wanted != Py_None && !PyTuple_Check(wanted))
         return PyErr_Format(PyExc_TypeError, "wanted must be a tuple or None");
@@ -352,9 +360,12 @@ static void sweep_dealloc(PyObject *self)
 }
 
 static PyMethodDef sweep_methods[] = {
-    {"seed", sweep_seed, METH_VARARGS, NULL}, {"reaches", sweep_reaches, METH_O, NULL},
-    {"take", sweep_take, METH_O, NULL},       {"run", sweep_run, METH_VARARGS, NULL},
-    {"give", sweep_give, METH_O, NULL},       {"close", sweep_finish, METH_NOARGS, NULL},
+    {"seed", sweep_seed, METH_VARARGS, NULL},
+    {"reaches", sweep_reaches, METH_O, NULL},
+    {"take", sweep_take, METH_O, NULL},
+    {"run", sweep_run, METH_VARARGS, NULL},
+    {"give", sweep_give, METH_O, NULL},
+    {"close", sweep_finish, METH_NOARGS, NULL},
     {0},
 };
 

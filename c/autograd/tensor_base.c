@@ -6,7 +6,7 @@ static PyObject *tensor_initialize(PyObject *self, PyObject *args)
     PyObject *value, *layout;
     if (!PyArg_ParseTuple(args, "OO", &value, &layout))
         return NULL;
-    pobj_tensor *tensor = (pobj_tensor *)native_typed(self, &pobj_tensor_type, "Tensor");
+    pobj_tensor *tensor = (pobj_tensor *)pobj_borrow_as(self, pobj_unstable->tensor_type);
     PyArrayObject *array = tensor ? as_array(Py_NewRef(value)) : NULL;
     if (!array)
         return NULL;
@@ -16,17 +16,17 @@ static PyObject *tensor_initialize(PyObject *self, PyObject *args)
     if (storage && geometry) {
         geometry->distributed = false;
         describe_array(geometry, array, storage);
-        pobj_lock_take(&tensor->head.lock);
+        pobj_object_lock(&tensor->head);
         if ((first = !atomic_load(&tensor->geometry))) {
             if (layout != Py_None) {
                 pobj_set_layout(geometry, Py_NewRef(layout));
-                atomic_fetch_or(&tensor->head.flags, POBJ_HOSTED);
+                pobj_unstable->mark_hosted(&tensor->head);
             }
             tensor->own_geometry = true;
             atomic_store(&tensor->geometry, geometry);
             tensor->storage = pobj_edge_of(&storage->head);
         }
-        pobj_lock_drop(&tensor->head.lock);
+        pobj_object_unlock(&tensor->head);
     }
     Py_DECREF(array);
     if (first)
@@ -58,13 +58,13 @@ static PyObject *tensor_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
     snapshot shot;
     if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
         return NULL;
-    return wrap_owned(&shot.storage->head);
+    return pobj_unstable->wrap_owned(&shot.storage->head);
 }
 
 static PyObject *tensor_peek_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     pobj_tensor *tensor = checked_tensor(self);
-    return tensor ? read_field(&tensor->head, &tensor->storage) : NULL;
+    return tensor ? pobj_unstable->read_field(&tensor->head, &tensor->storage) : NULL;
 }
 
 static PyObject *tensor_release_data(PyObject *self, PyObject *Py_UNUSED(ignored))
@@ -79,12 +79,13 @@ static PyObject *tensor_release_data(PyObject *self, PyObject *Py_UNUSED(ignored
 static PyObject *tensor_refill(PyObject *self, PyObject *value)
 {
     pobj_tensor *tensor = checked_tensor(self);
-    pobj_object *storage = tensor ? native_typed(value, &pobj_storage_type, "_refill()") : NULL;
+    pobj_object *storage = tensor ? pobj_borrow_as(value, pobj_unstable->storage_type) : NULL;
     if (!storage)
         return NULL;
     const pobj_geometry *at = atomic_load(&tensor->geometry);
     int64_t low, high;
-    pobj_extent(pobj_itemsize(at->dtype), at->ndim, at->dims, at->dims + at->ndim, &low, &high);
+    pobj_unstable->extent(pobj_unstable->itemsize(at->dtype), at->ndim, at->dims,
+                          at->dims + at->ndim, &low, &high);
     if (at->offset + (size_t)high > pobj_storage_size(storage))
         return PyErr_Format(PyExc_ValueError, "the storage is too small for this tensor");
     refill(tensor, (pobj_storage *)storage);
@@ -159,8 +160,21 @@ static PyMethodDef tensor_methods[] = {
     {0},
 };
 
-enum { SHAPE, NDIM, DTYPE, LAYOUT, SERIAL, GRAD, GRAD_FN, VERSION, HAS_DATA, STOPPED, TRACKED,
-       IS_LEAF, GUARDED };
+enum {
+    SHAPE,
+    NDIM,
+    DTYPE,
+    LAYOUT,
+    SERIAL,
+    GRAD,
+    GRAD_FN,
+    VERSION,
+    HAS_DATA,
+    STOPPED,
+    TRACKED,
+    IS_LEAF,
+    GUARDED
+};
 
 static PyObject *get_attribute(PyObject *self, void *closure)
 {
@@ -180,20 +194,20 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     case SERIAL:
         return PyLong_FromUnsignedLongLong(tensor->serial);
     case GRAD:
-        return read_field(&tensor->head, &tensor->grad);
+        return pobj_unstable->read_field(&tensor->head, &tensor->grad);
     case GRAD_FN: {
-        PyObject *node = read_field(&tensor->head, &tensor->grad_fn);
+        PyObject *node = pobj_unstable->read_field(&tensor->head, &tensor->grad_fn);
         if (node && as_tensor(node))
             Py_SETREF(node, Py_None);
         return node;
     }
     }
-    pobj_lock_take(&tensor->head.lock);
+    pobj_object_lock(&tensor->head);
     pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
     uint32_t version = storage ? atomic_load(&storage->version) : 0;
     bool tracked = tensor->requires_grad, guarded = tensor->guarded;
-    bool is_leaf = pobj_type_of(pobj_target(tensor->grad_fn)) != &node_type;
-    pobj_lock_drop(&tensor->head.lock);
+    bool is_leaf = pobj_type_of(pobj_target(tensor->grad_fn)) != node_type;
+    pobj_object_unlock(&tensor->head);
     switch ((intptr_t)closure) {
     case VERSION:
         return PyLong_FromUnsignedLong(version);
@@ -218,7 +232,8 @@ static int set_attribute(PyObject *self, PyObject *value, void *closure)
     if (!tensor)
         return -1;
     if (!value || !(PyBool_Check(value) || PyArray_IsScalar(value, Bool))) {
-        PyErr_Format(PyExc_TypeError, "stop_gradient and requires_grad must be True or False, not %T",
+        PyErr_Format(PyExc_TypeError,
+                     "stop_gradient and requires_grad must be True or False, not %T",
                      value ? value : Py_None);
         return -1;
     }
@@ -227,9 +242,9 @@ static int set_attribute(PyObject *self, PyObject *value, void *closure)
         PyErr_SetString(PyExc_TypeError, "complex tensors cannot have gradients");
         return -1;
     }
-    pobj_lock_take(&tensor->head.lock);
+    pobj_object_lock(&tensor->head);
     tensor->requires_grad = tracked;
-    pobj_lock_drop(&tensor->head.lock);
+    pobj_object_unlock(&tensor->head);
     return 0;
 }
 
@@ -256,7 +271,6 @@ static PyGetSetDef tensor_getset[] = {
 PyTypeObject TensorBase_Type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pyobjpreserve.tensor._native.TensorBase",
-    .tp_base = &Wrapper_Type,
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = tensor_methods,
     .tp_getset = tensor_getset,
@@ -274,7 +288,8 @@ static PyObject *adopt_view(PyObject *Py_UNUSED(module), PyObject *const *args, 
 {
     if (!check_count("adopt_view", count, 2))
         return NULL;
-    snapshot source = {.storage = (pobj_storage *)native_typed(args[1], &pobj_storage_type, "a view"),
+    snapshot source = {.storage =
+                           (pobj_storage *)pobj_borrow_as(args[1], pobj_unstable->storage_type),
                        .detached = true};
     PyArrayObject *array = source.storage ? as_array(Py_NewRef(args[0])) : NULL;
     PyObject *tensor = array ? finish_tensor(new_result(array, &source, 1, false)) : NULL;
@@ -284,7 +299,7 @@ static PyObject *adopt_view(PyObject *Py_UNUSED(module), PyObject *const *args, 
 
 static PyObject *storage_facts(PyObject *Py_UNUSED(module), PyObject *value)
 {
-    pobj_storage *storage = (pobj_storage *)native_typed(value, &pobj_storage_type, "Storage");
+    pobj_storage *storage = (pobj_storage *)pobj_borrow_as(value, pobj_unstable->storage_type);
     return storage ? Py_BuildValue("NnI", PyLong_FromVoidPtr(storage->data),
                                    (Py_ssize_t)storage->nbytes, atomic_load(&storage->version))
                    : NULL;
@@ -292,11 +307,12 @@ static PyObject *storage_facts(PyObject *Py_UNUSED(module), PyObject *value)
 
 static PyObject *storage_bytes(PyObject *Py_UNUSED(module), PyObject *value)
 {
-    pobj_storage *storage = (pobj_storage *)native_typed(value, &pobj_storage_type, "Storage");
+    pobj_storage *storage = (pobj_storage *)pobj_borrow_as(value, pobj_unstable->storage_type);
     if (!storage)
         return NULL;
     geometry_buffer flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
-    memcpy(flat.room + sizeof flat.geometry, (int64_t[]){(int64_t)storage->nbytes, 1}, 2 * sizeof(int64_t));
+    memcpy(flat.room + sizeof flat.geometry, (int64_t[]){(int64_t)storage->nbytes, 1},
+           2 * sizeof(int64_t));
     return export_array(storage, &flat.geometry, false);
 }
 
@@ -306,15 +322,16 @@ static PyObject *made_since(PyObject *Py_UNUSED(module), PyObject *args)
     unsigned long long serial;
     if (!PyArg_ParseTuple(args, "OK", &value, &serial))
         return NULL;
-    if (is_wrapper(value) && native_of(value)->type == &node_type)
-        return PyBool_FromLong(pobj_serial_follows(((graph_node *)native_of(value))->serial, serial));
+    if (native_if(value, node_type))
+        return PyBool_FromLong(
+            pobj_serial_follows(((graph_node *)pobj_native_of(value))->serial, serial));
     pobj_tensor *tensor = checked_tensor(value);
     return tensor ? PyBool_FromLong(pobj_serial_follows(tensor->serial, serial)) : NULL;
 }
 
 static PyObject *next_serial(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    return PyLong_FromUnsignedLongLong(pobj_next_serial());
+    return PyLong_FromUnsignedLongLong(pobj_unstable->next_serial());
 }
 
 PyMethodDef tensor_functions[] = {

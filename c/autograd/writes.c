@@ -33,7 +33,8 @@ static PyObject *write_in_place(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *value, *index, *values, *heir;
     unsigned int version;
     snapshot shot, history = {0};
-    if (!PyArg_ParseTuple(args, "OIOO!O", &value, &version, &index, &PyArray_Type, &values, &heir) ||
+    if (!PyArg_ParseTuple(args, "OIOO!O", &value, &version, &index, &PyArray_Type, &values,
+                          &heir) ||
         take_snapshot(value, WITH_DATA, &shot) < 0)
         return NULL;
     PyObject *array = NULL, *result = NULL;
@@ -46,11 +47,11 @@ static PyObject *write_in_place(PyObject *Py_UNUSED(module), PyObject *args)
     }
     result = PyObject_SetItem(array, index, values) < 0 ? NULL : Py_True;
     if (result && heir != Py_None) {
-        pobj_lock_take(&shot.tensor->head.lock);
+        pobj_object_lock(&shot.tensor->head);
         uint32_t rewrites = atomic_fetch_add(&shot.storage->rewrites, 1) + 1;
         history.from.target = pobj_target(put_origin(shot.tensor, history.from));
         shot.tensor->rewrites = rewrites; /* also if it was released meanwhile */
-        pobj_lock_drop(&shot.tensor->head.lock);
+        pobj_object_unlock(&shot.tensor->head);
     }
     pobj_lock_drop(&shot.storage->writer);
 done:
@@ -70,9 +71,9 @@ static void set_accumulates(pobj_object *object, bool value)
 {
     if (!object)
         return;
-    pobj_lock_take(&object->lock);
+    pobj_object_lock(object);
     ((pobj_tensor *)object)->accumulates = value;
-    pobj_lock_drop(&object->lock);
+    pobj_object_unlock(object);
 }
 
 static int check_grad_shape(pobj_tensor *owner, pobj_tensor *grad)
@@ -81,7 +82,8 @@ static int check_grad_shape(pobj_tensor *owner, pobj_tensor *grad)
     PyObject *found = expected ? shape_of(atomic_load(&grad->geometry)) : NULL;
     int same = found ? PyObject_RichCompareBool(expected, found, Py_EQ) : -1;
     if (same == 0)
-        PyErr_Format(PyExc_ValueError, ".grad must have the tensor's shape %R, not %R", expected, found);
+        PyErr_Format(PyExc_ValueError, ".grad must have the tensor's shape %R, not %R", expected,
+                     found);
     Py_XDECREF(expected);
     Py_XDECREF(found);
     return same > 0 ? 0 : -1;
@@ -92,7 +94,8 @@ int set_grad(PyObject *self, PyObject *value)
     pobj_tensor *tensor = checked_tensor(self), *grad = NULL;
     if (!tensor)
         return -1;
-    if (value && value != Py_None && (!(grad = checked_tensor(value)) || check_grad_shape(tensor, grad) < 0))
+    if (value && value != Py_None &&
+        (!(grad = checked_tensor(value)) || check_grad_shape(tensor, grad) < 0))
         return -1;
     set_accumulates((pobj_object *)grad, false); /* the user may share it between tensors */
     pobj_object *old = pobj_field_exchange(&tensor->head, &tensor->grad, (pobj_object *)grad);
@@ -105,7 +108,8 @@ static PyObject *replace_grad(PyObject *Py_UNUSED(module), PyObject *const *args
 {
     pobj_tensor *tensor, *old = NULL, *grad;
     if (!check_count("replace_grad", count, 4) || !(tensor = checked_tensor(args[0])) ||
-        (args[1] != Py_None && !(old = checked_tensor(args[1]))) || !(grad = checked_tensor(args[2])))
+        (args[1] != Py_None && !(old = checked_tensor(args[1]))) ||
+        !(grad = checked_tensor(args[2])))
         return NULL;
     set_accumulates(&grad->head, args[3] == Py_True);
     return PyBool_FromLong(
@@ -132,7 +136,7 @@ static int try_adding(snapshot *shot, PyObject *addend)
 
     pobj_tensor *grad = shot->tensor;
     pobj_field edge = pobj_edge_of(&fresh->head);
-    pobj_lock_take(&grad->head.lock);
+    pobj_object_lock(&grad->head);
     int outcome = !grad->accumulates ? 2
                                      : pobj_target(grad->storage) == &shot->storage->head &&
                                            begin_write(shot->storage, shot->version);
@@ -141,7 +145,7 @@ static int try_adding(snapshot *shot, PyObject *addend)
         grad->rewrites = 0;
         pobj_lock_drop(&shot->storage->writer);
     }
-    pobj_lock_drop(&grad->head.lock);
+    pobj_object_unlock(&grad->head);
     pobj_edge_drop(edge);
     return outcome;
 }
@@ -154,9 +158,9 @@ static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args,
     int outcome = args[1] == Py_None ? 2 : 0;
     while (outcome == 0) {
         snapshot shot;
-        pobj_lock_take(&grad->head.lock);
+        pobj_object_lock(&grad->head);
         bool accumulates = grad->accumulates && !grad->requires_grad;
-        pobj_lock_drop(&grad->head.lock);
+        pobj_object_unlock(&grad->head);
         if (!accumulates)
             break;
         if (take_snapshot(args[0], WITH_DATA, &shot) < 0)

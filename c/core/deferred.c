@@ -8,12 +8,10 @@
  * blocks one consumer, another can finish the rest. */
 #include "core.h"
 
-#include <pthread.h>
-
 /* An entry that a consumer has taken and not finished. It lives on that consumer's stack. */
 typedef struct taken {
     uint64_t ticket;
-    pthread_t thread;
+    uintptr_t thread;
     struct taken *next;
 } taken;
 
@@ -77,7 +75,7 @@ uint64_t pobj_deferred_run(bool (*proceed)(void))
     while (queue.left < end && proceed()) {
         pobj_object *object = queue.first;
         queue.first = object->next;
-        taken entry = {queue.left++, pthread_self(), queue.running};
+        taken entry = {queue.left++, pobj_thread_id(), queue.running};
         queue.running = &entry;
         pobj_lock_drop(&queue.lock);
 
@@ -99,7 +97,7 @@ bool pobj_deferred_settled(uint64_t ticket)
     bool settled = true;
     pobj_lock_take(&queue.lock);
     for (taken *entry = queue.running; entry; entry = entry->next)
-        if (entry->ticket < ticket && !pthread_equal(entry->thread, pthread_self()))
+        if (entry->ticket < ticket && entry->thread != pobj_thread_id())
             settled = false;
     pobj_lock_drop(&queue.lock);
     return settled;

@@ -5,13 +5,23 @@
  * run other code (a first retain, a release, an upgrade) happens outside the lock. */
 #include "core.h"
 
-pobj_field pobj_edge_new(pobj_object *value, bool weak)
+pobj_field pobj_edge_new(pobj_object *value, int kind)
 {
-    if (weak)
+    if (kind & POBJ_WEAK_EDGE)
         pobj_weak_retain(value);
     else
         pobj_retain(value);
-    return (pobj_field){(uintptr_t)value | (weak ? POBJ_WEAK_TAG : 0)};
+    return (pobj_field){(uintptr_t)value | (uintptr_t)(kind & POBJ_EDGE_KINDS)};
+}
+
+pobj_object *pobj_edge_target(pobj_field edge) { return pobj_target(edge); }
+
+void pobj_edge_drop(pobj_field edge)
+{
+    if (pobj_is_weak(edge))
+        pobj_weak_release(pobj_target(edge));
+    else
+        pobj_release(pobj_target(edge));
 }
 
 pobj_field pobj_edge_copy(pobj_field edge)
@@ -53,18 +63,18 @@ pobj_object *pobj_field_load(pobj_object *owner, pobj_field *field)
     return pobj_edge_open(edge);
 }
 
-static bool declared_weak(const pobj_object *owner, const pobj_field *field)
+static int declared_kind(const pobj_object *owner, const pobj_field *field)
 {
     size_t offset = (size_t)((const char *)field - (const char *)owner);
     for (size_t i = 0; i < owner->type->field_count; i++)
-        if (owner->type->spec.fields[i].offset == offset)
-            return owner->type->spec.fields[i].weak;
+        if (owner->type->fields[i].offset == offset)
+            return owner->type->fields[i].flags;
     pobj_fatal("store to a field that the object's type does not declare", owner);
 }
 
 static pobj_field replace(pobj_object *owner, pobj_field *field, pobj_object *value)
 {
-    pobj_field edge = pobj_edge_new(value, declared_weak(owner, field));
+    pobj_field edge = pobj_edge_new(value, declared_kind(owner, field));
     pobj_lock_take(&owner->lock);
     edge = pobj_edge_swap(field, edge);
     pobj_lock_drop(&owner->lock);
@@ -93,7 +103,7 @@ static bool has_lapsed(pobj_field edge)
 int pobj_field_compare_exchange(pobj_object *owner, pobj_field *field, pobj_object *expected,
                                 pobj_object *value)
 {
-    pobj_field edge = pobj_edge_new(value, declared_weak(owner, field));
+    pobj_field edge = pobj_edge_new(value, declared_kind(owner, field));
     pobj_lock_take(&owner->lock);
     bool matches = pobj_target(*field) == expected || (!expected && has_lapsed(*field));
     if (matches)
@@ -109,7 +119,7 @@ static void clear_field(pobj_field *field, const char *label, int64_t index, voi
     pobj_object *owner = arg;
     pobj_lock_take(&owner->lock); /* against a census, which finds even garbage */
     pobj_field old = *field;
-    field->private_ &= POBJ_WEAK_TAG;
+    *field = pobj_edge_of(NULL);
     pobj_lock_drop(&owner->lock);
     pobj_edge_drop(old);
 }
@@ -121,6 +131,8 @@ void pobj_clear(pobj_object *object)
     pobj_keyed_clear(object);
     if (object->type == &pobj_list_type)
         pobj_list_clear(object);
+    else if (object->type == &pobj_set_type)
+        pobj_set_clear(object);
     else
         pobj_visit_own(object, clear_field, object);
 }

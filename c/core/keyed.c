@@ -5,6 +5,8 @@
  * An entry goes only with the whole table. */
 #include "core.h"
 
+const char pobj_keyed_label[] = "keyed";
+
 struct pobj_keyed {
     size_t capacity, used; /* capacity is a power of two, and more than used */
     struct entry {
@@ -76,7 +78,8 @@ void pobj_keyed_visit(pobj_object *owner, pobj_visitor visitor, void *arg)
     struct pobj_keyed *table = owner->keyed;
     for (size_t i = 0; i < table->capacity; i++)
         if (table->entries[i].key)
-            visitor(&table->entries[i].field, NULL, (int64_t)table->entries[i].key, arg);
+            visitor(&table->entries[i].field, pobj_keyed_label, (int64_t)table->entries[i].key,
+                    arg);
 }
 
 void pobj_keyed_clear(pobj_object *owner)

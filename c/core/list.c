@@ -26,7 +26,10 @@ static void visit_items(pobj_object *object, pobj_visitor visitor, void *arg)
 static void free_items(pobj_object *object) { free(((list_object *)object)->items); }
 
 pobj_type pobj_list_type = {
-    .spec = {.name = "pyobjpreserve.RefList", .size = sizeof(list_object)},
+    .name = "pyobjpreserve.RefList",
+    .size = sizeof(list_object),
+    .options = POBJ_FINAL,
+    .flags = POBJ_LINKED,
     .visit = visit_items,
     .dispose = free_items,
 };
@@ -77,7 +80,7 @@ int pobj_list_append(pobj_object *object, pobj_object *item)
 {
     if (!item || pobj_type_of(object) != &pobj_list_type)
         return POBJ_ERR_TYPE;
-    pobj_field edge = pobj_edge_new(item, false);
+    pobj_field edge = pobj_edge_new(item, POBJ_STRONG_EDGE);
     list_object *list = lock_list(object);
     bool fits = make_room(list);
     if (fits) {
@@ -116,7 +119,7 @@ int pobj_list_set(pobj_object *object, ptrdiff_t index, pobj_object *item)
 {
     if (!item || pobj_type_of(object) != &pobj_list_type)
         return POBJ_ERR_TYPE;
-    pobj_field edge = pobj_edge_new(item, false);
+    pobj_field edge = pobj_edge_new(item, POBJ_STRONG_EDGE);
     pobj_field *slot = slot_at(lock_list(object)->items, index);
     if (slot)
         edge = pobj_edge_swap(slot, edge);
@@ -163,7 +166,7 @@ int pobj_list_assign(pobj_object *object, pobj_object *const *sources, size_t co
     if (count && !items)
         return POBJ_ERR_MEMORY;
     for (size_t i = 0; i < count; i++)
-        items->slots[i] = pobj_edge_new(sources[i], false);
+        items->slots[i] = pobj_edge_new(sources[i], POBJ_STRONG_EDGE);
     list_object *list = lock_list(object);
     block *old = list->items;
     list->items = items;

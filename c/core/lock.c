@@ -8,9 +8,6 @@
  * A PyMutex would not do: its waiters detach, and can then block on re-attaching. */
 #include "core.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 enum { SPINS_BEFORE_YIELD = 64 };
 
 _Atomic uint32_t pobj_fork_epoch = 1;
@@ -23,9 +20,13 @@ POBJ_COLD void pobj_lock_contended(pobj_lock *lock)
         if (seen != epoch && atomic_compare_exchange_weak(lock, &seen, epoch))
             return;
         if (spins >= SPINS_BEFORE_YIELD)
-            sched_yield();
+            pobj_thread_yield();
     }
 }
+
+void pobj_object_lock(pobj_object *object) { pobj_lock_take(&object->lock); }
+
+void pobj_object_unlock(pobj_object *object) { pobj_lock_drop(&object->lock); }
 
 static void before_fork(void)
 {
@@ -47,4 +48,12 @@ static void after_fork_in_child(void)
     after_fork();
 }
 
-int pobj_watch_forks(void) { return pthread_atfork(before_fork, after_fork, after_fork_in_child); }
+int pobj_watch_forks(void)
+{
+    static _Atomic bool watching;
+    if (atomic_exchange(&watching, true))
+        return 0;
+    int status = pobj_on_fork(before_fork, after_fork, after_fork_in_child);
+    atomic_store(&watching, status == 0);
+    return status;
+}

@@ -9,81 +9,118 @@ enum { MAX_DEPTH = 16 };
 
 _Atomic(uint32_t (*)(void)) pobj_tracker;
 
-pobj_type pobj_plain_type = {.spec = {.name = "pyobjpreserve.Object", .size = sizeof(pobj_object)}};
+pobj_type pobj_plain_type = {.name = "pyobjpreserve.Object", .size = sizeof(pobj_object)};
 
-static _Thread_local struct dying {
+static POBJ_THREAD_LOCAL struct dying {
     unsigned depth;
     pobj_object *waiting;
 } dying;
 
 static pobj_field *declared_field(pobj_object *object, size_t index)
 {
-    return (pobj_field *)((char *)object + object->type->spec.fields[index].offset);
+    return (pobj_field *)((char *)object + object->type->fields[index].offset);
 }
 
-pobj_object *pobj_allocate(const pobj_type *type, size_t size)
+POBJ_HOT pobj_object *pobj_allocate(const pobj_type *type, size_t extra)
 {
+    if (!type || extra > PTRDIFF_MAX - type->size)
+        return NULL;
+    size_t size = type->size + extra;
     pobj_object *object = pobj_alloc(size);
     if (!object)
         return NULL;
     /* Two steps, or the compiler makes a calloc of it, which skips glibc's per-thread cache. */
-    *object = (pobj_object){.word = 1 + POBJ_WEAK_ONE, .type = type};
+    *object = (pobj_object){.word = 1 + POBJ_WEAK_ONE, .type = type, .flags = type->flags};
     if (size > sizeof *object)
         memset(object + 1, 0, size - sizeof *object);
     uint32_t (*tracker)(void) = atomic_load(&pobj_tracker);
     if (POBJ_UNLIKELY(tracker))
-        object->site = tracker();
+        atomic_init(&object->site, tracker());
     return object;
 }
 
-void pobj_publish(pobj_object *object, void *wrapper, uint32_t flags)
+POBJ_HOT void pobj_publish(pobj_object *object) { pobj_register(object); }
+
+void pobj_publish_wrapped(pobj_object *object, void *wrapper)
 {
-    if (wrapper) { /* relaxed: the registry's lock publishes them */
-        atomic_store_explicit(&object->wrapper, wrapper, memory_order_relaxed);
-        atomic_store_explicit(&object->word, atomic_load(&object->word) | POBJ_WRAPPED,
-                              memory_order_relaxed);
-    }
-    const pobj_type *type = object->type;
-    pobj_register(object, flags | (type->field_count || type->visit ? POBJ_LINKED : 0));
+    /* Relaxed: the registry's lock publishes them. */
+    atomic_store_explicit(&object->wrapper, wrapper, memory_order_relaxed);
+    atomic_store_explicit(&object->word, atomic_load(&object->word) | POBJ_WRAPPED,
+                          memory_order_relaxed);
+    pobj_register(object);
 }
 
+void pobj_mark_hosted(pobj_object *object) { atomic_fetch_or(&object->flags, POBJ_HOSTED); }
+
+void pobj_discard(pobj_object *object)
+{
+    for (size_t i = 0; object && i < object->type->field_count; i++)
+        pobj_edge_drop(*declared_field(object, i));
+    free(object);
+}
+
+/* Emptied, so that a hook that runs later finds no edge to a freed object. */
 static void drop_edge(pobj_field *field, const char *label, int64_t index, void *arg)
 {
     (void)label, (void)index, (void)arg;
-    pobj_edge_drop(*field);
+    pobj_field edge = *field;
+    *field = pobj_edge_of(NULL);
+    pobj_edge_drop(edge);
 }
 
-pobj_object *pobj_construct(const pobj_type *type)
+/* Undoes the initialisation of `first` and its bases, and releases every edge. */
+static void take_apart(pobj_object *object, const pobj_type *first)
 {
-    pobj_object *object = pobj_allocate(type, type->spec.size);
-    if (!object)
-        return NULL;
-    for (size_t i = 0; i < type->field_count; i++)
-        if (type->spec.fields[i].weak)
-            declared_field(object, i)->private_ = POBJ_WEAK_TAG;
-    if (type->spec.init && type->spec.init(object) != 0) {
+    for (const pobj_type *type = first; type; type = type->base)
+        if (type->destroy)
+            pobj_host_run(type->destroy, object, type->options & POBJ_DESTROY_DETACHED);
+    if (atomic_load(&object->flags) & POBJ_LINKED) {
         pobj_visit(object, drop_edge, NULL);
-        free(object);
-        return NULL;
+        if (object->keyed)
+            free(object->keyed);
     }
+    for (const pobj_type *type = first; type; type = type->base)
+        if (type->dispose)
+            pobj_host_run(type->dispose, object, false);
+}
+
+/* Runs the init hooks, from the first base on. Returns the type whose hook failed, if any. */
+static const pobj_type *initialise(pobj_object *object, const pobj_type *type)
+{
+    const pobj_type *failed = type->base ? initialise(object, type->base) : NULL;
+    return failed ? failed : type->init && type->init(object) != 0 ? type : NULL;
+}
+
+pobj_object *pobj_construct(const pobj_type *type, size_t extra)
+{
+    pobj_object *object = pobj_allocate(type, extra);
+    const pobj_type *failed =
+        object && (type->init || type->base) ? initialise(object, type) : NULL;
+    if (!failed)
+        return object;
+    take_apart(object, failed->base);
+    free(object);
+    return NULL;
+}
+
+pobj_object *pobj_new_sized(const pobj_type *type, size_t extra)
+{
+    pobj_object *object = pobj_construct(type, extra);
+    if (object)
+        pobj_publish(object);
     return object;
 }
 
-pobj_object *pobj_new(const pobj_type *type)
-{
-    pobj_object *object = type ? pobj_construct(type) : NULL;
-    if (object)
-        pobj_publish(object, NULL, 0);
-    return object;
-}
+pobj_object *pobj_new(const pobj_type *type) { return pobj_new_sized(type, 0); }
 
 void pobj_visit_own(pobj_object *object, pobj_visitor visitor, void *arg)
 {
     const pobj_type *type = object->type;
     for (size_t i = 0; i < type->field_count; i++)
-        visitor(declared_field(object, i), type->spec.fields[i].name, -1, arg);
-    if (type->visit)
-        type->visit(object, visitor, arg);
+        visitor(declared_field(object, i), type->fields[i].name, -1, arg);
+    for (; type; type = type->base)
+        if (type->visit)
+            type->visit(object, visitor, arg);
 }
 
 void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
@@ -95,24 +132,14 @@ void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
 
 static void finish(pobj_object *object)
 {
-    uint32_t flags = atomic_load(&object->flags);
-    if ((flags & POBJ_HOSTED) && !pobj_host_attached()) {
+    if ((atomic_load(&object->flags) & POBJ_HOSTED) && !pobj_host_attached()) {
         pobj_defer(object);
         return;
     }
     void *baggage = atomic_load(&object->wrapper);
     if (baggage)
         pobj_host_unpin(baggage);
-    const pobj_type *type = object->type;
-    if (type->spec.destroy)
-        type->spec.destroy(object);
-    if (flags & POBJ_LINKED) {
-        pobj_visit(object, drop_edge, NULL);
-        if (object->keyed)
-            free(object->keyed);
-    }
-    if (type->dispose)
-        type->dispose(object);
+    take_apart(object, object->type);
     pobj_unregister(object);
     /* With no weak references and no registry entry, nothing else can know the address. */
     if (atomic_load(&object->word) == POBJ_WEAK_ONE)

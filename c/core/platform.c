@@ -1,4 +1,4 @@
-/* The operating system's half of platform.h. */
+/* Threads, sleeping and fork(), on POSIX and Windows. */
 #if !defined(_WIN32) && !defined(_POSIX_C_SOURCE)
 #define _POSIX_C_SOURCE 200809L /* which a strict -std=c11 leaves out */
 #endif

@@ -15,7 +15,7 @@ static struct shard {
 } shards[SHARDS];
 
 static _Atomic uint32_t threads_seen;
-static _Thread_local uint32_t own_shard; /* plus one */
+static POBJ_THREAD_LOCAL uint32_t own_shard; /* plus one */
 
 static void insert(struct shard *shard, pobj_object *object, bool linked)
 {
@@ -37,7 +37,8 @@ static void remove_from(struct shard *shard, pobj_object *object, bool linked)
 
 static void count(struct shard *shard, const pobj_object *object, size_t change)
 {
-    if (!object->type->uncounted) /* release: pairs with the loads in pobj_live_count */
+    if (!(object->type->options &
+          POBJ_UNCOUNTED)) /* release: pairs with the loads in pobj_live_count */
         atomic_store_explicit(&shard->counted, atomic_load(&shard->counted) + change,
                               memory_order_release);
 }
@@ -49,11 +50,13 @@ static struct shard *lock_shard_of(pobj_object *object)
     return shard;
 }
 
-void pobj_register(pobj_object *object, uint32_t flags)
+void pobj_register(pobj_object *object)
 {
-    uint32_t index = own_shard;
-    if (POBJ_UNLIKELY(!index))
+    uint32_t index = own_shard, flags = atomic_load(&object->flags);
+    if (POBJ_UNLIKELY(!index)) {
         own_shard = index = atomic_fetch_add(&threads_seen, 1) % SHARDS + 1;
+        pobj_watch_forks();
+    }
     /* Relaxed: the shard's lock publishes the object. */
     atomic_store_explicit(&object->flags, flags | (index - 1) << POBJ_SHARD_SHIFT,
                           memory_order_relaxed);

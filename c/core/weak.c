@@ -59,7 +59,8 @@ static bool is_garbage(pobj_object *object, uint32_t flags)
 
 POBJ_APART pobj_object *pobj_upgrade(pobj_object *object)
 {
-    /* Asking first only spares known garbage a touch, which would keep it for one more collection. */
+    /* Asking first only spares known garbage a touch, which would keep it for one more collection.
+     */
     if (!object || is_garbage(object, atomic_load(&object->flags)))
         return NULL;
     uint64_t word = pobj_try_retain(object);

@@ -1,6 +1,7 @@
 /* The C interface of pyobjpreserve. Compiles as C11 and C++17, with or without Python.h.
  *
- * Call pobj_import() once while your module initialises (a cffi module does so by itself).
+ * Call pobj_import() once while your module initialises (a cffi module does so by itself). A
+ * program with no Python defines POBJ_STANDALONE instead, and compiles the library's sources in.
  * Unless it says "attached", a function may be called from any thread, with or without a Python
  * thread state.
  *
@@ -24,10 +25,13 @@
 extern "C" {
 #endif
 
-#ifdef POBJ_BUILDING
+#if defined(POBJ_BUILDING) || defined(POBJ_STANDALONE)
 #define POBJ_API extern
 #else
 #define POBJ_API static inline
+#endif
+
+#ifndef POBJ_BUILDING
 /* The first member of every native type. Its size never changes. */
 struct pobj_object {
     uint64_t private_[10];
@@ -73,8 +77,8 @@ POBJ_API size_t pobj_live_count(void);
 /* ---- Types ---- */
 
 /* An edge to another object. Use it only through the pobj_field functions. Python can store any
- * Object in it, so check pobj_type_of() before you cast what you load. The collector sees fields
- * and lists; a cycle through a reference that is kept anywhere else is never freed. */
+ * Object in it, so pass what you load through pobj_cast(). The collector sees fields, lists, sets
+ * and what a visit hook reports; a cycle through a reference kept anywhere else is never freed. */
 typedef struct pobj_field {
     uintptr_t private_;
 } pobj_field;
@@ -93,8 +97,8 @@ typedef struct pobj_type_spec {
     /* Optional. Runs on zeroed memory. It may store to self's fields, but must not retain, wrap or
      * share self. Nonzero fails the creation, and destroy does not run. */
     int (*init)(pobj_object *self);
-    /* Optional. Runs once, on any thread, before the fields are released. They are already empty
-     * if the object died in a cycle. It must not retain or wrap self. */
+    /* Optional. Runs once, on any thread, before the fields are released. Those that led round a
+     * cycle are already empty. It must not retain or wrap self. */
     void (*destroy)(pobj_object *self);
     /* Optional. The Python module that defines the class, imported if an object needs it first.
      * Without it, an object wrapped before its class exists is a plain Object for life. */
@@ -111,9 +115,98 @@ POBJ_API const pobj_type *pobj_type_of(const pobj_object *object);
 /* Owned, zeroed, and without a wrapper until one is asked for. NULL on failure. */
 POBJ_API pobj_object *pobj_new(const pobj_type *type);
 
+/* ---- Types described by slots ---- */
+
+/* How an edge holds its target, and what Python sees of a field or a member. */
+enum {
+    POBJ_STRONG_EDGE = 0,
+    POBJ_WEAK_EDGE = 1,
+    POBJ_OWNER_EDGE =
+        2,             /* strong, and never cut: the target outlives the object, even in a cycle */
+    POBJ_READONLY = 4, /* Python can read it, but only C can store to it */
+    POBJ_HIDDEN = 8,   /* not an attribute at all */
+    POBJ_BOXED = 16    /* holds a box, and Python reads and stores what is inside */
+};
+
+/* The options of a type. */
+enum {
+    POBJ_MADE_IN_C = 1,        /* calling the class, or that of a derived type, is a TypeError */
+    POBJ_DESTROY_DETACHED = 2, /* the destroy hook runs detached, so it may wait for a lock */
+    POBJ_DESTROY_ATTACHED = 4 /* the hooks run attached; a detached release leaves them for later */
+};
+
+/* The kinds of slot. Write slots with the macros at the end of this file. */
+enum {
+    POBJ_SLOT_END = 0,
+    POBJ_SLOT_BASE = 1,
+    POBJ_SLOT_MODULE = 2,
+    POBJ_SLOT_OPTIONS = 3,
+    POBJ_SLOT_INIT = 4,
+    POBJ_SLOT_DESTROY = 5,
+    POBJ_SLOT_VISIT = 6,
+    POBJ_SLOT_DISPOSE = 7,
+    POBJ_SLOT_EDGE = 8,
+    POBJ_SLOT_MEMBER = 9,
+    POBJ_SLOT_METHODS = 10,
+    POBJ_SLOT_GETSETS = 11
+};
+
+/* One fact about a type. Later versions add kinds; the struct itself never changes. */
+typedef struct pobj_slot {
+    int kind;
+    int flags;
+    const char *name;
+    size_t offset;
+    int dtype;
+    const void *data;
+    void (*function)(void);
+} pobj_slot;
+
+/* A visit hook calls this for each of its edges. The label, a string that is never freed, and the
+ * index (-1 for none) name the edge in the debugging tools. */
+typedef void (*pobj_visitor)(pobj_field *edge, const char *label, int64_t index, void *arg);
+
+/* Like pobj_type_declare(), from slots that end with POBJ_SLOTS_END. On failure *why, unless why is
+ * NULL, is a sentence that gives the cause. */
+POBJ_API const pobj_type *pobj_type_define(const char *name, size_t size, const pobj_slot *slots,
+                                           const char **why);
+/* The object itself if it is of that type, or of one derived from it; else NULL. */
+POBJ_API pobj_object *pobj_cast(pobj_object *object, const pobj_type *type);
+/* Like pobj_new(), with extra zeroed bytes behind the struct. */
+POBJ_API pobj_object *pobj_new_sized(const pobj_type *type, size_t extra);
+/* A zeroed object on which no hook has run and which nothing else can see, or NULL. Fill it in,
+ * without retaining or wrapping it, then give it to one of the next two functions. */
+POBJ_API pobj_object *pobj_allocate(const pobj_type *type, size_t extra);
+/* Makes an allocated object an ordinary one, which you own. */
+POBJ_API void pobj_publish(pobj_object *object);
+/* Frees an allocated object and releases its declared fields. No hook runs. NULL is ignored. */
+POBJ_API void pobj_discard(pobj_object *object);
+
+/* ---- Edges in your own arrays and maps, and changing several things in one step ---- */
+
+/* Takes the object's spin lock, which covers its edges and members. While you hold it, use only
+ * plain memory, malloc() and the three calls marked "under the lock". */
+POBJ_API void pobj_object_lock(pobj_object *object);
+POBJ_API void pobj_object_unlock(pobj_object *object);
+/* A new edge of that kind (POBJ_STRONG_EDGE, POBJ_WEAK_EDGE or POBJ_OWNER_EDGE) to value, which may
+ * be NULL. An edge is moved, not copied, by assignment. A zeroed one is empty. */
+POBJ_API pobj_field pobj_edge_new(pobj_object *value, int kind);
+/* Under the lock. A second edge to the same target. */
+POBJ_API pobj_field pobj_edge_copy(pobj_field edge);
+/* Under the lock. Puts edge in *place and hands you the old one. Every edge that leaves an object
+ * must leave this way; moving one about inside its object needs only the lock. */
+POBJ_API pobj_field pobj_edge_swap(pobj_field *place, pobj_field edge);
+/* Under the lock, or for an edge that is yours. Borrowed; if the edge is weak, only to compare. */
+POBJ_API pobj_object *pobj_edge_target(pobj_field edge);
+/* Turns an edge that is yours into an owned reference, or NULL. May wait if it is weak. */
+POBJ_API pobj_object *pobj_edge_open(pobj_field edge);
+/* Releases an edge that is yours. */
+POBJ_API void pobj_edge_drop(pobj_field edge);
+
 /* ---- Fields: each call is atomic; `field` is a declared field of `owner` ---- */
 
-/* Owned, or NULL if the field is empty or its weak target is gone. May wait if the field is weak. */
+/* Owned, or NULL if the field is empty or its weak target is gone. May wait if the field is weak.
+ */
 POBJ_API pobj_object *pobj_field_load(pobj_object *owner, pobj_field *field);
 /* Stores value, or NULL, and releases what was there. */
 POBJ_API void pobj_field_store(pobj_object *owner, pobj_field *field, pobj_object *value);
@@ -140,6 +233,23 @@ POBJ_API int pobj_list_set(pobj_object *list, ptrdiff_t index, pobj_object *item
 POBJ_API pobj_object *pobj_list_pop(pobj_object *list, ptrdiff_t index);
 /* Removes and releases every item. A status. */
 POBJ_API int pobj_list_clear(pobj_object *list);
+
+/* ---- Sets, by identity: each call is atomic ---- */
+
+/* Owned, or NULL if memory ran out. Wraps as RefSet. */
+POBJ_API pobj_object *pobj_set_new(void);
+/* 1 if item was added, 0 if it was there already, or an error status. */
+POBJ_API int pobj_set_add(pobj_object *set, pobj_object *item);
+/* 1 if item was removed and released, 0 if it was not there, or an error status. */
+POBJ_API int pobj_set_discard(pobj_object *set, pobj_object *item);
+/* 1, 0 or an error status. */
+POBJ_API int pobj_set_contains(pobj_object *set, pobj_object *item);
+/* The number of items, or POBJ_ERR_TYPE. */
+POBJ_API ptrdiff_t pobj_set_size(pobj_object *set);
+/* Owned. A new list of the items at one moment, in no particular order. NULL on failure. */
+POBJ_API pobj_object *pobj_set_items(pobj_object *set);
+/* Removes and releases every item. A status. */
+POBJ_API int pobj_set_clear(pobj_object *set);
 
 /* ---- Storages and tensors: none of these touches the interpreter ---- */
 
@@ -183,6 +293,9 @@ POBJ_API pobj_object *pobj_storage_new(void *data, size_t nbytes,
 POBJ_API void *pobj_storage_data(const pobj_object *storage);
 /* The size in bytes; 0 if this is not a storage. */
 POBJ_API size_t pobj_storage_size(const pobj_object *storage);
+/* Tells autograd that the bytes have changed, so that a backward pass which saved them fails. Call
+ * it after writing, and before as well if another thread may be using them. A status. */
+POBJ_API int pobj_storage_mark_written(pobj_object *storage);
 /* Owned. A tensor over storage, starting offset bytes in. strides are in bytes; NULL means C order.
  * NULL if an argument is invalid, an element would lie outside the storage, or memory ran out. */
 POBJ_API pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim,
@@ -190,14 +303,29 @@ POBJ_API pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim,
 /* Fills view, whose storage you then own. A status; on failure view->storage is NULL. */
 POBJ_API int pobj_tensor_read(pobj_object *tensor, pobj_tensor_view *view);
 
+/* The version of the C API that the library serves. */
+POBJ_API unsigned pobj_api_version(void);
+
 /* cdef-end */
 
 /* ---- Python objects: attached ---- */
 
+#ifndef POBJ_STANDALONE
 /* Owned. NULL with TypeError if this is not an Object. */
 POBJ_API pobj_object *pobj_unwrap(struct _object *wrapper);
 /* A new reference to the object's one wrapper, or NULL with an exception. May import a module. */
 POBJ_API struct _object *pobj_wrap(pobj_object *object);
+/* Owned. NULL with TypeError unless the object is of that type, or of one derived from it. */
+POBJ_API pobj_object *pobj_unwrap_as(struct _object *wrapper, const pobj_type *type);
+/* The same, but borrowed from the wrapper, and so at no cost. For `self` in a method. */
+POBJ_API pobj_object *pobj_borrow_as(struct _object *wrapper, const pobj_type *type);
+/* Owned. A box: a native object that holds any Python object, where the collector sees it. Any
+ * thread can keep and release it like another object. NULL with an exception. */
+POBJ_API pobj_object *pobj_box_new(struct _object *value);
+/* A new reference to what the box holds. NULL with TypeError if this is not a box, or with
+ * ReferenceError if the collector has emptied it, which only a destructor can see. */
+POBJ_API struct _object *pobj_box_get(pobj_object *box);
+#endif
 
 /* Entries of pobj_type_spec.fields, and its terminator. */
 #define POBJ_FIELD(type, member) {#member, offsetof(type, member), 0, 0}
@@ -205,7 +333,42 @@ POBJ_API struct _object *pobj_wrap(pobj_object *object);
 #define POBJ_READONLY_FIELD(type, member) {#member, offsetof(type, member), 0, 1}
 #define POBJ_FIELDS_END {NULL, 0, 0, 0}
 
+/* Slots. The conditional makes the compiler check the hook's signature. */
+#define POBJ_SLOT_HOOK_(kind, signature, hook)                                                     \
+    {kind, 0, NULL, 0, 0, NULL, (void (*)(void))(1 ? (hook) : (signature)0)}
+/* The struct begins with that of another type, whose edges, members and hooks it inherits. */
+#define POBJ_BASE(type) {POBJ_SLOT_BASE, 0, NULL, 0, 0, type, NULL}
+#define POBJ_MODULE(name) {POBJ_SLOT_MODULE, 0, name, 0, 0, NULL, NULL}
+#define POBJ_OPTIONS(options) {POBJ_SLOT_OPTIONS, options, NULL, 0, 0, NULL, NULL}
+/* These two are as in pobj_type_spec. A base is initialised first, and destroyed last. */
+#define POBJ_INIT(hook) POBJ_SLOT_HOOK_(POBJ_SLOT_INIT, int (*)(pobj_object *), hook)
+#define POBJ_DESTROY(hook) POBJ_SLOT_HOOK_(POBJ_SLOT_DESTROY, void (*)(pobj_object *), hook)
+/* Reports each edge that is not a declared field, once. It runs on any thread, under the object's
+ * lock. The visitor may empty an edge of garbage, and releases every edge at destruction. */
+#define POBJ_VISIT(hook)                                                                           \
+    POBJ_SLOT_HOOK_(POBJ_SLOT_VISIT, void (*)(pobj_object *, pobj_visitor, void *), hook)
+/* Runs last, once the edges are released: the place to free the memory that held them. */
+#define POBJ_DISPOSE(hook) POBJ_SLOT_HOOK_(POBJ_SLOT_DISPOSE, void (*)(pobj_object *), hook)
+/* A pobj_field. */
+#define POBJ_EDGE(type, member, flags)                                                             \
+    {POBJ_SLOT_EDGE, flags, #member, offsetof(type, member), 0, NULL, NULL}
+/* A number, which Python reads and writes under the object's lock. dtype is POBJ_BOOL, one of the
+ * integers, POBJ_FLOAT32 or POBJ_FLOAT64; flags is 0 or POBJ_READONLY. */
+#define POBJ_MEMBER(type, member, dtype, flags)                                                    \
+    {POBJ_SLOT_MEMBER, flags, #member, offsetof(type, member), dtype, NULL, NULL}
+/* Static arrays of PyMethodDef and PyGetSetDef, for the Python class. */
+#define POBJ_METHODS(array) {POBJ_SLOT_METHODS, 0, NULL, 0, 0, array, NULL}
+#define POBJ_GETSETS(array) {POBJ_SLOT_GETSETS, 0, NULL, 0, 0, array, NULL}
+#define POBJ_SLOTS_END {POBJ_SLOT_END, 0, NULL, 0, 0, NULL, NULL}
+
+/* The bit of pobj_word() that says "has a PyObject". */
+#define POBJ_WRAPPED ((uint64_t)1 << 63)
+
+#define POBJ_API_VERSION 2
+
+#ifndef POBJ_STANDALONE
 #include "pyobjpreserve_table.h" /* defines pobj_import() and the functions above */
+#endif
 
 #ifdef __cplusplus
 }

@@ -19,7 +19,8 @@ static void note_edge(pobj_field *field, const char *label, int64_t index, void 
     if (!pobj_target(*field))
         return;
     if (list->edges)
-        list->edges[list->count] = (edge){list->hold ? pobj_edge_copy(*field) : *field, label, index};
+        list->edges[list->count] =
+            (edge){list->hold ? pobj_edge_copy(*field) : *field, label, index};
     list->count++;
 }
 
@@ -44,7 +45,11 @@ static PyObject *list_edges(pobj_object *object, bool wrap)
             continue;
         }
         PyObject *row = Py_BuildValue(
-            "zLON", found.label, (long long)found.index, pobj_is_weak(found.field) ? Py_True : Py_False,
+            "zLON",
+            found.label == pobj_keyed_label ? NULL
+            : found.label                   ? found.label
+                                            : "",
+            (long long)found.index, pobj_is_weak(found.field) ? Py_True : Py_False,
             wrap ? wrap_edge(found.field) : PyLong_FromVoidPtr(pobj_target(found.field)));
         if (!row || PyList_Append(result, row) < 0)
             Py_CLEAR(result);
@@ -67,17 +72,18 @@ static PyObject *describe(pobj_object *object, bool with_edges)
     PyObject *wrapper = word & POBJ_WRAPPED ? atomic_load(&object->wrapper) : NULL;
     PyObject *cls = wrapper ? (PyObject *)Py_TYPE(wrapper) : atomic_load(&object->type->host_class);
     PyObject *held = Py_NewRef(cls ? cls : Py_None);
-    return Py_BuildValue("NsNNOIIN", PyLong_FromVoidPtr(object), object->type->spec.name, held,
-                         PyLong_FromVoidPtr(wrapper), object->type->uncounted ? Py_False : Py_True,
-                         POBJ_STRONG(word) - 1, __atomic_load_n(&object->site, __ATOMIC_RELAXED),
+    return Py_BuildValue("NsNNOIIN", PyLong_FromVoidPtr(object), object->type->name, held,
+                         PyLong_FromVoidPtr(wrapper),
+                         (object->type->options & POBJ_UNCOUNTED) ? Py_False : Py_True,
+                         POBJ_STRONG(word) - 1, atomic_load(&object->site),
                          with_edges ? list_edges(object, false) : PyList_New(0));
 }
 
-static _Thread_local uint32_t first_site; /* of the scan under way */
+static POBJ_THREAD_LOCAL uint32_t first_site; /* of the scan under way */
 
 static bool seize_recent(pobj_object *object)
 {
-    return __atomic_load_n(&object->site, __ATOMIC_RELAXED) >= first_site && seize(object);
+    return atomic_load(&object->site) >= first_site && seize(object);
 }
 
 static PyObject *census(PyObject *Py_UNUSED(module), PyObject *args)
@@ -180,11 +186,11 @@ static uint32_t locate(void)
 void census_note_wrapped(pobj_object *object)
 {
     uint32_t placeless = atomic_load(&era);
-    if (!atomic_load(&pobj_tracker) || object->site != placeless)
+    if (!atomic_load(&pobj_tracker) || atomic_load(&object->site) != placeless)
         return;
     uint32_t site = locate();
-    if (atomic_load(&era) == placeless) /* else the site would also change when it was made */
-        __atomic_store_n(&object->site, site, __ATOMIC_RELAXED); /* a census takes either value */
+    if (atomic_load(&era) == placeless)    /* else the site would also change when it was made */
+        atomic_store(&object->site, site); /* a census takes either value */
 }
 
 static PyObject *begin_era(PyObject *folder)

@@ -5,18 +5,14 @@
  * extra thread for os.fork() to warn about. */
 #include "runtime.h"
 
-#include <pthread.h>
-#include <signal.h>
-#include <time.h>
-
-enum { POLL_NANOSECONDS = 1000000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20 };
+enum { POLL_MICROSECONDS = 1000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20 };
 
 static _Atomic bool running;
-static _Thread_local bool is_drain_thread;
+static POBJ_THREAD_LOCAL bool is_drain_thread;
 /* Held across fork(): one inside glibc's pthread_create leaves the child a double free. */
 static pobj_lock starting;
 
-static void *drain_thread(void *Py_UNUSED(arg))
+static void drain_thread(void)
 {
     is_drain_thread = true;
     for (int idle = 0; gate_is_open(); idle++) {
@@ -32,32 +28,16 @@ static void *drain_thread(void *Py_UNUSED(arg))
             if (!pobj_deferred_pending() || Py_IsFinalizing() || atomic_exchange(&running, true))
                 break;
         }
-        nanosleep(&(struct timespec){.tv_nsec = POLL_NANOSECONDS}, NULL);
+        pobj_sleep(POLL_MICROSECONDS);
     }
-    return NULL;
 }
 
 static POBJ_COLD bool start_thread(void)
 {
-    pthread_attr_t attributes;
-    if (pthread_attr_init(&attributes) != 0)
-        return false;
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES); /* it runs finalizers */
-    /* The process's signals are for the program's own threads; faults stay deliverable. */
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
-    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
-        sigdelset(&blocked, faults[i]);
-    pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    pthread_t thread;
     pobj_lock_take(&starting);
     POBJ_PAUSE("drain: starting");
-    bool started = pthread_create(&thread, &attributes, drain_thread, NULL) == 0;
+    bool started = pobj_thread_start(drain_thread, STACK_BYTES); /* it runs finalizers */
     pobj_lock_drop(&starting);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
     return started;
 }
 
@@ -80,7 +60,7 @@ static void after_fork_in_child(void)
 
 int drain_setup(void)
 {
-    if (pthread_atfork(before_fork, after_fork, after_fork_in_child) == 0)
+    if (pobj_on_fork(before_fork, after_fork, after_fork_in_child) == 0)
         return 0;
     PyErr_NoMemory();
     return -1;

@@ -3,7 +3,7 @@
 
 typedef struct {
     PyObject_HEAD
-    bool weak, readonly;
+    int flags;             /* as in POBJ_EDGE */
     uint64_t key;          /* in the owner's keyed table, if declared in Python */
     const pobj_type *type; /* else the native type that declares it, */
     size_t offset;         /* and where */
@@ -18,7 +18,7 @@ static PyObject *field_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
     Field *field = (Field *)PyType_GenericAlloc(cls, 0);
     if (!field)
         return NULL;
-    field->weak = cls == &WeakField_Type;
+    field->flags = cls == &WeakField_Type ? POBJ_WEAK_EDGE : POBJ_STRONG_EDGE;
     field->key = atomic_fetch_add(&keys, 1) + 1;
 #if PY_VERSION_HEX >= 0x030E0000
     /* Or every thread that uses the attribute would write to this one count. */
@@ -27,16 +27,17 @@ static PyObject *field_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
     return (PyObject *)field;
 }
 
-PyObject *declared_field_descriptor(const pobj_type *type, size_t index)
+PyObject *declared_field_descriptor(const pobj_type *type, const pobj_slot *spec)
 {
-    const pobj_field_spec *spec = &type->spec.fields[index];
-    Field *field = (Field *)field_new(spec->weak ? &WeakField_Type : &Field_Type, NULL, NULL);
+    Field *field = (Field *)field_new(spec->flags & POBJ_WEAK_EDGE ? &WeakField_Type : &Field_Type,
+                                      NULL, NULL);
     if (!field)
         return NULL;
     field->type = type;
     field->offset = spec->offset;
-    field->readonly = spec->readonly;
-    if (!(field->name = PyUnicode_FromString(spec->name)))
+    field->flags = spec->flags;
+    atomic_store(&field->name, PyUnicode_FromString(spec->name));
+    if (!atomic_load(&field->name))
         Py_CLEAR(field);
     return (PyObject *)field;
 }
@@ -55,13 +56,32 @@ static POBJ_HOT PyObject *field_get(PyObject *self, PyObject *instance, PyObject
     pobj_object *owner = owner_of(field, instance);
     if (!owner)
         return NULL;
-    if (field->type)
-        return read_field(owner, (pobj_field *)((char *)owner + field->offset));
+    if (field->type) {
+        PyObject *value = read_field(owner, (pobj_field *)((char *)owner + field->offset));
+        return field->flags & POBJ_BOXED ? unbox(value) : value;
+    }
     pobj_field copy;
     pobj_lock_take(&owner->lock);
     PyObject *value = peek_field(pobj_keyed_find(owner, field->key), &copy);
     pobj_lock_drop(&owner->lock);
     return value ? value : wrap_edge(copy);
+}
+
+int refuse_store(PyObject *instance, const char *name)
+{
+    PyErr_Format(PyExc_AttributeError, "%s.%s is read-only: only C code stores to it",
+                 Py_TYPE(instance)->tp_name, name);
+    return -1;
+}
+
+static POBJ_APART int store_boxed(Field *field, pobj_object *owner, PyObject *value)
+{
+    pobj_object *box = pobj_box_new(value);
+    if (!box)
+        return -1;
+    pobj_field_store(owner, (pobj_field *)((char *)owner + field->offset), box);
+    pobj_release(box);
+    return 0;
 }
 
 static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *value)
@@ -70,12 +90,13 @@ static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *valu
     pobj_object *owner = owner_of(field, instance), *target = NULL;
     if (!owner)
         return -1;
-    if (field->readonly) {
-        PyErr_Format(PyExc_AttributeError, "%s.%U is read-only: only C code stores to it",
-                     Py_TYPE(instance)->tp_name, atomic_load(&field->name));
-        return -1;
+    if (field->flags & POBJ_READONLY) {
+        const char *name = PyUnicode_AsUTF8(atomic_load(&field->name));
+        return name ? refuse_store(instance, name) : -1;
     }
     if (value && value != Py_None) {
+        if ((field->flags & POBJ_BOXED) && value != self)
+            return store_boxed(field, owner, value);
         if (is_wrapper(value)) {
             target = native_of(value);
         } else if (value != self) { /* which a dataclass takes for the default, and means None */
@@ -87,7 +108,7 @@ static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *valu
     }
     if (field->type) {
         pobj_field_store(owner, (pobj_field *)((char *)owner + field->offset), target);
-    } else if (pobj_keyed_store(owner, field->key, target, field->weak) != POBJ_OK) {
+    } else if (pobj_keyed_store(owner, field->key, target, field->flags) != POBJ_OK) {
         PyErr_NoMemory();
         return -1;
     }
@@ -139,14 +160,21 @@ static PyMemberDef field_members[] = {
 };
 
 #define FIELD_TYPE(name, doc)                                                                      \
-    {PyVarObject_HEAD_INIT(NULL, 0)                                                                \
-     .tp_name = name, .tp_doc = doc, .tp_basicsize = sizeof(Field),                                \
-     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, .tp_new = field_new,                     \
-     .tp_descr_get = field_get, .tp_descr_set = field_set, .tp_repr = field_repr,                  \
-     .tp_methods = field_methods, .tp_members = field_members, .tp_traverse = field_traverse,      \
+    {PyVarObject_HEAD_INIT(NULL, 0).tp_name = name,                                                \
+     .tp_doc = doc,                                                                                \
+     .tp_basicsize = sizeof(Field),                                                                \
+     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,                                          \
+     .tp_new = field_new,                                                                          \
+     .tp_descr_get = field_get,                                                                    \
+     .tp_descr_set = field_set,                                                                    \
+     .tp_repr = field_repr,                                                                        \
+     .tp_methods = field_methods,                                                                  \
+     .tp_members = field_members,                                                                  \
+     .tp_traverse = field_traverse,                                                                \
      .tp_dealloc = field_dealloc}
 
-PyTypeObject Field_Type = FIELD_TYPE(
-    "pyobjpreserve.Field", "A native strong edge: an Object or None, read and replaced atomically.");
+PyTypeObject Field_Type =
+    FIELD_TYPE("pyobjpreserve.Field",
+               "A native strong edge: an Object or None, read and replaced atomically.");
 PyTypeObject WeakField_Type = FIELD_TYPE(
     "pyobjpreserve.WeakField", "A native weak edge: it reads None once its target is gone.");

@@ -5,26 +5,20 @@
  * detached release that would cross 2->1 leaks, and an upgrade that must attach fails. */
 #include "runtime.h"
 
-#include <pthread.h>
-#include <time.h>
-
 /* A thread still inside after this long is in a finalizer that blocks. It is then no different
  * from a daemon thread, which CPython stops by itself. */
 #define EXIT_WAIT_SECONDS 2.0
 
 static _Atomic bool closed;
 static _Atomic size_t inside;
-static _Thread_local size_t own_entries;
+static POBJ_THREAD_LOCAL size_t own_entries;
 
 bool pobj_host_attached(void) { return is_attached(); }
 
 bool gate_is_open(void) { return !atomic_load(&closed); }
 
-bool attach(attachment *ticket)
+bool gate_enter(void)
 {
-    ticket->entered = !is_attached();
-    if (!ticket->entered)
-        return true;
     if (!gate_is_open())
         return false;
     /* Count first, then look: close_gate does the two in the other order. */
@@ -34,6 +28,22 @@ bool attach(attachment *ticket)
         return false;
     }
     own_entries++;
+    return true;
+}
+
+void gate_leave(void)
+{
+    own_entries--;
+    atomic_fetch_sub(&inside, 1);
+}
+
+bool attach(attachment *ticket)
+{
+    ticket->entered = !is_attached();
+    if (!ticket->entered)
+        return true;
+    if (!gate_enter())
+        return false;
     POBJ_PAUSE("gate: entered");
     ticket->state = PyGILState_Ensure();
     return true;
@@ -44,20 +54,17 @@ void detach(attachment *ticket)
     if (!ticket->entered)
         return;
     PyGILState_Release(ticket->state);
-    own_entries--;
-    atomic_fetch_sub(&inside, 1);
+    gate_leave();
 }
 
 int wait_until(bool (*done)(uint64_t), uint64_t arg, double seconds)
 {
-    PyTime_t start, now;
-    PyTime_MonotonicRaw(&start);
+    double start = pobj_clock();
     while (!done(arg)) {
-        PyTime_MonotonicRaw(&now);
-        if (PyTime_AsSecondsDouble(now - start) >= seconds)
+        if (pobj_clock() - start >= seconds)
             return 0;
         Py_BEGIN_ALLOW_THREADS
-        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        pobj_sleep(50);
         Py_END_ALLOW_THREADS
         if (PyErr_CheckSignals() < 0)
             return -1;
@@ -94,7 +101,7 @@ int register_callback(const char *module, const char *owner, const char *method,
 int gate_setup(void)
 {
     static PyMethodDef hook = {"pyobjpreserve_close_gate", close_gate, METH_NOARGS, NULL};
-    if (pobj_watch_forks() != 0 || pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
+    if (pobj_watch_forks() != 0 || pobj_on_fork(NULL, NULL, after_fork_in_child) != 0) {
         PyErr_NoMemory();
         return -1;
     }

@@ -17,9 +17,6 @@
  *    proxy empties its object's fields, and letting go of the mirror then frees the cycle. */
 #include "runtime.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 typedef struct {
     PyObject_VAR_HEAD
     pobj_object *object; /* NULL once the mirror is gone */
@@ -42,7 +39,7 @@ typedef struct {
 } mirror;
 
 static mirror current;
-static _Atomic bool busy; /* in the callback, which Python code could also call */
+static _Atomic bool busy;        /* in the callback, which Python code could also call */
 static _Atomic unsigned changes; /* odd while the mirror's references and flags may disagree */
 static pobj_lock complete_lock;
 static bool complete; /* under complete_lock: other threads may read `current` */
@@ -88,14 +85,19 @@ static void proxy_dealloc(PyObject *self)
 }
 
 #define PROXY_TYPE(flags)                                                                          \
-    {PyVarObject_HEAD_INIT(NULL, 0)                                                                \
-     .tp_name = "pyobjpreserve._runtime.Proxy", .tp_basicsize = sizeof(Proxy),                     \
-     .tp_itemsize = sizeof(PyObject *), .tp_traverse = proxy_traverse,                             \
-     .tp_finalize = proxy_finalize, .tp_clear = proxy_clear, .tp_dealloc = proxy_dealloc,          \
-     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION | flags}
+    {PyVarObject_HEAD_INIT(NULL, 0).tp_name = "pyobjpreserve._runtime.Proxy",                      \
+     .tp_basicsize = sizeof(Proxy),                                                                \
+     .tp_itemsize = sizeof(PyObject *),                                                            \
+     .tp_traverse = proxy_traverse,                                                                \
+     .tp_finalize = proxy_finalize,                                                                \
+     .tp_clear = proxy_clear,                                                                      \
+     .tp_dealloc = proxy_dealloc,                                                                  \
+     .tp_flags =                                                                                   \
+         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION | flags}
 
 /* Few objects have weak references, and a proxy that allows none is smaller. */
-static PyTypeObject Proxy_Type = PROXY_TYPE(0), AskableProxy_Type = PROXY_TYPE(Py_TPFLAGS_MANAGED_WEAKREF);
+static PyTypeObject Proxy_Type = PROXY_TYPE(0),
+                    AskableProxy_Type = PROXY_TYPE(Py_TPFLAGS_MANAGED_WEAKREF);
 
 /* ---- Step 1: the walk ---- */
 
@@ -145,9 +147,9 @@ static bool follow_edges(size_t index)
     size_t count = 0, before = current.edge_count;
     pobj_lock_take(&object->lock);
     pobj_visit(object, count_edge, &count);
-    bool fits = reserve_entries(count) &&
-                pobj_reserve((void **)&current.edges, &current.edge_capacity, before, count,
-                             sizeof *current.edges);
+    bool fits =
+        reserve_entries(count) && pobj_reserve((void **)&current.edges, &current.edge_capacity,
+                                               before, count, sizeof *current.edges);
     if (fits && count)
         pobj_visit(object, follow_edge, NULL);
     pobj_lock_drop(&object->lock);
@@ -194,7 +196,8 @@ static bool make_proxy(entry *item)
         Proxy, POBJ_WEAK(word) == 1 ? &Proxy_Type : &AskableProxy_Type, item->edges_out);
     if (!proxy)
         return false;
-    memset(&proxy->object, 0, sizeof *proxy - offsetof(Proxy, object) + item->edges_out * sizeof(PyObject *));
+    memset(&proxy->object, 0,
+           sizeof *proxy - offsetof(Proxy, object) + item->edges_out * sizeof(PyObject *));
     PyObject_GC_Track(proxy); /* PyType_GenericAlloc would add a spare item */
     bool wrapped = word & POBJ_WRAPPED;
     bool accounted = POBJ_STRONG(word) == (uint64_t)item->edges_in + wrapped + 1;
@@ -240,7 +243,8 @@ static void let_go(pobj_object *object)
 {
     PyObject *wrapper = NULL;
     /* The flag and the reference go together for mirror_free_word. The release runs no other code
-     * meanwhile, because we hold the wrapper. It can wait for the interpreter, so no lock is held. */
+     * meanwhile, because we hold the wrapper. It can wait for the interpreter, so no lock is held.
+     */
     atomic_fetch_add(&changes, 1);
     atomic_fetch_and(&object->flags, ~(uint32_t)(POBJ_MIRRORED | POBJ_TOUCHED));
     if (atomic_load(&object->word) & POBJ_WRAPPED) {
@@ -317,7 +321,7 @@ uint64_t mirror_free_word(pobj_object *object)
         if (before % 2 == 0 && before == atomic_load(&changes))
             return word;
         Py_BEGIN_ALLOW_THREADS
-        sched_yield();
+        pobj_thread_yield();
         Py_END_ALLOW_THREADS
     }
 }
@@ -369,7 +373,7 @@ int mirror_setup(void)
 {
     if (PyType_Ready(&Proxy_Type) < 0 || PyType_Ready(&AskableProxy_Type) < 0)
         return -1;
-    if (pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
+    if (pobj_on_fork(NULL, NULL, after_fork_in_child) != 0) {
         PyErr_NoMemory();
         return -1;
     }

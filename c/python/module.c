@@ -1,11 +1,6 @@
 /* pyobjpreserve._runtime: the process's one copy of the library, and the capsule that shares it. */
 #include "runtime.h"
 
-#include "../tensor/tensor.h"
-
-/* In c/autograd: fills a module with the tensor layer's native half, importing NumPy. */
-PyObject *load_autograd(PyObject *self, PyObject *module);
-
 static int require(unsigned version)
 {
     if (version <= POBJ_API_VERSION)
@@ -19,6 +14,25 @@ static int require(unsigned version)
 
 #define TABLE_ENTRY(result, how, name, parameters, arguments) pobj_##name,
 static const pobj_table table = {require, POBJ_FUNCTIONS_(TABLE_ENTRY)};
+
+static pobj_unstable_table unstable_table = {
+    .version = POBJ_VERSION,
+    .storage_type = &pobj_storage_type,
+    .tensor_type = &pobj_tensor_type,
+    .wrapper_type = &Wrapper_Type,
+    .fork_epoch = &pobj_fork_epoch,
+    .itemsize = pobj_itemsize,
+    .extent = pobj_extent,
+    .next_serial = pobj_next_serial,
+    .tensor_allocate = pobj_tensor_allocate,
+    .mark_hosted = pobj_mark_hosted,
+    .wrap_newborn = wrap_newborn,
+    .wrap_owned = wrap_owned,
+    .read_field = read_field,
+    .unbias = refcount_unbias,
+    .keep_forever = refcount_keep_forever,
+    .is_unique = refcount_is_unique,
+};
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *value)
 {
@@ -51,7 +65,6 @@ static PyObject *wrap_address(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef functions[] = {
-    {"load_autograd", load_autograd, METH_O, NULL},
     {"counts", counts, METH_O, NULL},
     {"live_count", live_count, METH_NOARGS,
      "live_count()\n--\n\nThe native objects not yet destroyed, in the whole process."},
@@ -79,13 +92,9 @@ static int check_interpreter(void)
 /* Once for the process, however often the module is imported. Imports of it do not overlap. */
 static int setup(void)
 {
-    static int (*const steps[])(void) = {refcount_setup, classes_setup, drain_setup, gate_setup,
-                                         mirror_setup,   shutdown_setup};
+    static int (*const steps[])(void) = {refcount_setup, classes_setup, drain_setup,
+                                         gate_setup,     mirror_setup,  shutdown_setup};
     static size_t done;
-    if (!done) {
-        pobj_type_enlist(&pobj_storage_type);
-        pobj_type_enlist(&pobj_tensor_type);
-    }
     for (; done < sizeof steps / sizeof *steps; done++)
         if (steps[done]() < 0)
             return -1;
@@ -94,8 +103,9 @@ static int setup(void)
 
 static int exec_module(PyObject *module)
 {
-    PyTypeObject *types[] = {&Wrapper_Type, &NativeType_Type, &Field_Type,  &WeakField_Type,
-                             &Ref_Type,     &WeakRef_Type,    &ListBase_Type};
+    PyTypeObject *types[] = {&Wrapper_Type, &NativeType_Type, &Field_Type,    &WeakField_Type,
+                             &Ref_Type,     &WeakRef_Type,    &ListBase_Type, &SetBase_Type,
+                             &Member_Type,  &Box_Type};
     PyMethodDef *groups[] = {functions, class_functions, drain_functions, census_functions};
     if (check_interpreter() < 0 || setup() < 0)
         return -1;
@@ -105,7 +115,9 @@ static int exec_module(PyObject *module)
     for (size_t i = 0; i < sizeof groups / sizeof *groups; i++)
         if (PyModule_AddFunctions(module, groups[i]) < 0)
             return -1;
-    if (PyModule_Add(module, "prompt_free", PyBool_FromLong(refcount_merges())) < 0)
+    if (PyModule_Add(module, "prompt_free", PyBool_FromLong(refcount_merges())) < 0 ||
+        PyModule_Add(module, "_UNSTABLE_API",
+                     PyCapsule_New(&unstable_table, POBJ_UNSTABLE_CAPSULE_NAME, NULL)) < 0)
         return -1;
     return PyModule_Add(module, "_C_API", PyCapsule_New((void *)&table, POBJ_CAPSULE_NAME, NULL));
 }

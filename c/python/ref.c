@@ -9,12 +9,15 @@ typedef struct {
     pobj_field target;
 } holder;
 
-static const pobj_field_spec holder_fields[] = {POBJ_FIELD(holder, target)};
+static const pobj_slot holder_fields[] = {POBJ_EDGE(holder, target, POBJ_HIDDEN)};
 
 static pobj_type holder_type = {
-    .spec = {.name = "pyobjpreserve.Ref", .size = sizeof(holder), .fields = holder_fields},
+    .name = "pyobjpreserve.Ref",
+    .size = sizeof(holder),
+    .options = POBJ_UNCOUNTED | POBJ_FINAL,
+    .flags = POBJ_LINKED,
+    .fields = holder_fields,
     .field_count = 1,
-    .uncounted = true,
 };
 
 static pobj_object *parse_target(PyObject *args, PyObject *kwargs, const char *format)
@@ -31,11 +34,11 @@ static PyObject *ref_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
     pobj_object *target = parse_target(args, kwargs, "O:Ref");
     if (!target)
         return NULL;
-    holder *self = (holder *)pobj_construct(&holder_type);
+    holder *self = (holder *)pobj_allocate(&holder_type, 0);
     if (!self)
         return PyErr_NoMemory();
-    self->target = pobj_edge_new(target, false);
-    return wrap_newborn(cls, &self->head, 0);
+    self->target = pobj_edge_new(target, POBJ_STRONG_EDGE);
+    return wrap_newborn_as(cls, &self->head);
 }
 
 static PyObject *ref_get(PyObject *self, PyObject *Py_UNUSED(ignored))

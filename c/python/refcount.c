@@ -34,10 +34,12 @@ static int self_test(void)
     PyObject *probe = PyCapsule_New(&freed, NULL, note_free);
     if (!probe)
         return -1;
-    merging = _Py_IsOwnedByCurrentThread(probe) && probe->ob_ref_local == 1 && !probe->ob_ref_shared;
+    merging =
+        _Py_IsOwnedByCurrentThread(probe) && probe->ob_ref_local == 1 && !probe->ob_ref_shared;
     refcount_unbias(probe);
     Py_INCREF(probe);
-    bool counted = Py_REFCNT(probe) == 2 && probe->ob_ref_shared == (2 * SHARED_ONE | _Py_REF_MERGED);
+    bool counted =
+        Py_REFCNT(probe) == 2 && probe->ob_ref_shared == (2 * SHARED_ONE | _Py_REF_MERGED);
     Py_DECREF(probe);
     counted = counted && !freed;
     Py_DECREF(probe);
@@ -170,9 +172,11 @@ void pobj_host_unpin(void *wrapper)
     /* A merged count needs one addition, where Py_DECREF makes a call and a compare-and-swap. Once
      * set, the flag stays for as long as anyone holds a reference. */
     PyObject *object = wrapper;
-    Py_ssize_t flags = _Py_atomic_load_ssize_relaxed(&object->ob_ref_shared) & _Py_REF_SHARED_FLAG_MASK;
+    Py_ssize_t flags =
+        _Py_atomic_load_ssize_relaxed(&object->ob_ref_shared) & _Py_REF_SHARED_FLAG_MASK;
     if (merging && flags == _Py_REF_MERGED && !_Py_IsImmortal(object)) {
-        if (_Py_atomic_add_ssize(&object->ob_ref_shared, -SHARED_ONE) == (SHARED_ONE | _Py_REF_MERGED))
+        if (_Py_atomic_add_ssize(&object->ob_ref_shared, -SHARED_ONE) ==
+            (SHARED_ONE | _Py_REF_MERGED))
             _Py_Dealloc(object);
         return;
     }

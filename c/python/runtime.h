@@ -6,7 +6,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "../core/core.h"
+#include "../tensor/tensor.h"
 
 /* For PyMethodDef entries whose function has another signature than PyCFunction. */
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -21,23 +21,22 @@ typedef struct {
 
 extern PyTypeObject Wrapper_Type;
 
-/* Cheaper than searching the MRO, and enough: a layout comes down the chain of tp_base. */
-static inline bool is_wrapper(PyObject *value)
-{
-    PyTypeObject *cls = Py_TYPE(value);
-    while (cls && cls != &Wrapper_Type)
-        cls = cls->tp_base;
-    return cls;
-}
+_Static_assert(offsetof(Wrapper, native) == offsetof(pobj_wrapper, native), "as the header says");
 
-static inline pobj_object *native_of(PyObject *wrapper) { return ((Wrapper *)wrapper)->native; }
+static inline bool is_wrapper(PyObject *value) { return pobj_has_layout(value, &Wrapper_Type); }
 
-/* Borrowed from the wrapper. NULL with TypeError if value is not an Object; `what` says who asks. */
+static inline pobj_object *native_of(PyObject *wrapper) { return pobj_native_of(wrapper); }
+
+/* Borrowed from the wrapper. NULL with TypeError if value is not an Object; `what` says who asks.
+ */
 pobj_object *native_checked(PyObject *value, const char *what);
-/* Like native_checked, for a value that must be of one native type. */
+/* Like native_checked, for a value that must be of a native type or of one derived from it. */
 pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what);
-/* Publishes an object from pobj_allocate together with its wrapper. Takes it over on failure too. */
-PyObject *wrap_newborn(PyTypeObject *cls, pobj_object *object, uint32_t flags);
+/* Publishes an object from pobj_allocate together with its wrapper. Takes it over on failure too.
+ */
+PyObject *wrap_newborn_as(PyTypeObject *cls, pobj_object *object);
+/* The same, with the class of its native type. */
+PyObject *wrap_newborn(pobj_object *object);
 /* Wraps an owned reference and releases it. None for NULL. */
 PyObject *wrap_owned(pobj_object *object);
 /* Under the owner's lock. The wrapper of a strong edge's target if that takes no more than an
@@ -52,7 +51,10 @@ PyObject *read_field(pobj_object *owner, pobj_field *field);
 int seize_all(bool linked_only, bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count);
 /* Only within seize_all: adds a strong reference unless the object or its wrapper is dying. */
 bool seize(pobj_object *object);
+/* The end of a tp_dealloc. Takes over baggage, or NULL, and drops it where the stack is shallow. */
+void wrapper_free(PyObject *self, PyObject *baggage);
 void wrapper_dealloc(PyObject *self);
+int wrapper_clear(PyObject *self);
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg);
 
 /* ---- classes.c ---- */
@@ -65,11 +67,17 @@ const pobj_type *native_type_of_class(PyTypeObject *cls);
 /* Borrowed for the life of the process. NULL with an exception. May import a module. */
 PyTypeObject *class_of_native_type(const pobj_type *type);
 
-/* ---- field.c, reflist.c, ref.c ---- */
+/* ---- field.c, member.c, box.c, containers.c, ref.c ---- */
 
-extern PyTypeObject Field_Type, WeakField_Type, ListBase_Type, Ref_Type, WeakRef_Type;
-/* The descriptor of one of a native type's declared fields. */
-PyObject *declared_field_descriptor(const pobj_type *type, size_t index);
+extern PyTypeObject Field_Type, WeakField_Type, Member_Type, Box_Type, ListBase_Type, SetBase_Type,
+    Ref_Type, WeakRef_Type;
+/* The descriptors of what a native type declares. */
+PyObject *declared_field_descriptor(const pobj_type *type, const pobj_slot *slot);
+PyObject *member_descriptor(const pobj_type *type, const pobj_slot *slot);
+/* Consumes a wrapper, and gives what it holds if it is a box. NULL passes through. */
+PyObject *unbox(PyObject *wrapper);
+/* -1 with the error for a store to a read-only attribute. */
+int refuse_store(PyObject *instance, const char *name);
 
 /* ---- refcount.c ---- */
 
@@ -101,6 +109,9 @@ static inline bool is_attached(void) { return PyThreadState_GetUnchecked() != NU
 bool attach(attachment *ticket);
 void detach(attachment *ticket);
 bool gate_is_open(void);
+/* Holds off the interpreter's exit, unless it has begun, until gate_leave(). */
+bool gate_enter(void);
+void gate_leave(void);
 /* Attached. Polls with the thread detached. 1 once done, 0 on timeout, -1 if a signal raised. */
 int wait_until(bool (*done)(uint64_t), uint64_t arg, double seconds);
 int gate_setup(void);

@@ -20,10 +20,10 @@ pobj_object *native_checked(PyObject *value, const char *what)
 
 pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what)
 {
-    if (is_wrapper(value) && native_of(value)->type == type)
+    if (value && is_wrapper(value) && pobj_cast(native_of(value), type))
         return native_of(value);
     PyErr_Format(PyExc_TypeError, "%s needs a native %s, and this %s is not one", what,
-                 type->spec.name, Py_TYPE(value)->tp_name);
+                 type ? type->name : "type, not NULL,", value ? Py_TYPE(value)->tp_name : "NULL");
     return NULL;
 }
 
@@ -37,13 +37,21 @@ static PyObject *allocate_wrapper(PyTypeObject *cls, pobj_object *object)
     return wrapper;
 }
 
-PyObject *wrap_newborn(PyTypeObject *cls, pobj_object *object, uint32_t flags)
+PyObject *wrap_newborn_as(PyTypeObject *cls, pobj_object *object)
 {
-    PyObject *wrapper = allocate_wrapper(cls, object);
-    pobj_publish(object, wrapper, flags);
-    if (!wrapper)
+    PyObject *wrapper = cls ? allocate_wrapper(cls, object) : NULL;
+    if (wrapper) {
+        pobj_publish_wrapped(object, wrapper);
+    } else {
+        pobj_publish(object);
         pobj_release(object);
+    }
     return wrapper;
+}
+
+POBJ_HOT PyObject *wrap_newborn(pobj_object *object)
+{
+    return wrap_newborn_as(class_of_native_type(object->type), object);
 }
 
 PyObject *pobj_wrap(pobj_object *object)
@@ -83,6 +91,18 @@ pobj_object *pobj_unwrap(PyObject *wrapper)
     return object;
 }
 
+pobj_object *pobj_borrow_as(PyObject *wrapper, const pobj_type *type)
+{
+    return native_typed(wrapper, type, "this call");
+}
+
+pobj_object *pobj_unwrap_as(PyObject *wrapper, const pobj_type *type)
+{
+    pobj_object *object = pobj_borrow_as(wrapper, type);
+    pobj_retain(object);
+    return object;
+}
+
 POBJ_APART PyObject *wrap_owned(pobj_object *object)
 {
     if (!object)
@@ -115,7 +135,7 @@ PyObject *read_field(pobj_object *owner, pobj_field *field)
 
 /* The wrappers that this thread's scan has increfed. They are let go once it holds no lock: even a
  * decref that is not the last can detach to wait for a mutex, and then wait for a stopped world. */
-static _Thread_local struct borrowed {
+static POBJ_THREAD_LOCAL struct borrowed {
     PyObject **wrappers;
     size_t count, capacity;
     bool out_of_memory;
@@ -165,14 +185,14 @@ static POBJ_HOT PyObject *create(PyTypeObject *cls)
     if (cls->tp_flags & Py_TPFLAGS_IS_ABSTRACT)
         return PyErr_Format(PyExc_TypeError, "Can't instantiate abstract class %s", cls->tp_name);
     const pobj_type *type = native_type_of_class(cls);
-    pobj_object *object = pobj_construct(type);
+    if (POBJ_UNLIKELY(type->options & POBJ_MADE_IN_C))
+        return PyErr_Format(PyExc_TypeError, "cannot create %s instances: only C code makes a %s",
+                            cls->tp_name, type->name);
+    pobj_object *object = pobj_construct(type, 0);
     if (object)
-        return wrap_newborn(cls, object, 0);
-    if (!type->spec.init)
-        return PyErr_NoMemory();
+        return wrap_newborn_as(cls, object);
     if (!PyErr_Occurred())
-        PyErr_Format(PyExc_MemoryError, "could not allocate or initialise a native %s",
-                     type->spec.name);
+        PyErr_Format(PyExc_MemoryError, "could not allocate or initialise a native %s", type->name);
     return NULL;
 }
 
@@ -182,7 +202,8 @@ static bool has_no_constructor(PyTypeObject *cls)
 }
 
 /* Calling a class that has no __new__ or __init__ of its own, without type.__call__ in between. */
-static PyObject *call_class(PyObject *callable, PyObject *const *args, size_t nargsf, PyObject *names)
+static PyObject *call_class(PyObject *callable, PyObject *const *args, size_t nargsf,
+                            PyObject *names)
 {
     PyTypeObject *cls = (PyTypeObject *)callable;
     if (has_no_constructor(cls) && !PyVectorcall_NARGS(nargsf) && !names)
@@ -210,19 +231,21 @@ int wrapper_traverse(PyObject *self, visitproc visit, void *arg)
     return 0;
 }
 
-static int wrapper_clear(PyObject *self)
+int wrapper_clear(PyObject *self)
 {
     Py_CLEAR(((Wrapper *)self)->dict);
     return 0;
 }
 
-POBJ_HOT void wrapper_dealloc(PyObject *self)
+void wrapper_free(PyObject *self, PyObject *baggage)
 {
     PyObject_GC_UnTrack(self);
     POBJ_PAUSE("dealloc: about to disown");
-    pobj_disown(native_of(self), ((Wrapper *)self)->dict);
+    pobj_disown(native_of(self), baggage);
     PyObject_GC_Del(self);
 }
+
+POBJ_HOT void wrapper_dealloc(PyObject *self) { wrapper_free(self, ((Wrapper *)self)->dict); }
 
 static PyGetSetDef wrapper_getset[] = {
     {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},

@@ -6,15 +6,16 @@ static void delete_buffer(pobj_object *object)
     pobj_storage *storage = (pobj_storage *)object;
     if (storage->host_owned)
         pobj_host_unpin(storage->context);
-    else if (storage->deleter[0])
+    else if (storage->has_deleter)
         storage->deleter[0](storage->data, storage->context);
 }
 
 pobj_type pobj_storage_type = {
-    .spec = {.name = "pyobjpreserve.Storage",
-             .size = sizeof(pobj_storage) + sizeof(void (*)(void)),
-             .destroy = delete_buffer,
-             .module = "pyobjpreserve.tensor"},
+    .name = "pyobjpreserve.Storage",
+    .module = "pyobjpreserve.tensor",
+    .size = sizeof(pobj_storage),
+    .options = POBJ_FINAL,
+    .destroy = delete_buffer,
 };
 
 static int number_tensor(pobj_object *object)
@@ -33,27 +34,28 @@ static void drop_geometry(pobj_object *object)
         free(geometry);
 }
 
-static const pobj_field_spec tensor_fields[] = {
-    POBJ_FIELD(pobj_tensor, storage),
-    POBJ_FIELD(pobj_tensor, grad),
-    POBJ_FIELD(pobj_tensor, grad_fn),
+static const pobj_slot tensor_fields[] = {
+    POBJ_EDGE(pobj_tensor, storage, POBJ_HIDDEN),
+    POBJ_EDGE(pobj_tensor, grad, POBJ_HIDDEN),
+    POBJ_EDGE(pobj_tensor, grad_fn, POBJ_HIDDEN),
 };
 
 pobj_type pobj_tensor_type = {
-    .spec = {.name = "pyobjpreserve.Tensor",
-             .size = sizeof(pobj_tensor),
-             .fields = tensor_fields,
-             .init = number_tensor,
-             .module = "pyobjpreserve.tensor"},
-    .field_count = sizeof tensor_fields / sizeof *tensor_fields,
+    .name = "pyobjpreserve.Tensor",
+    .module = "pyobjpreserve.tensor",
+    .size = sizeof(pobj_tensor),
+    .options = POBJ_FINAL,
+    .flags = POBJ_LINKED,
+    .init = number_tensor,
     .dispose = drop_geometry,
-    .private_fields = true,
+    .fields = tensor_fields,
+    .field_count = sizeof tensor_fields / sizeof *tensor_fields,
 };
 
 uint64_t pobj_next_serial(void)
 {
     static _Atomic uint64_t ranges;
-    static _Thread_local uint64_t next;
+    static POBJ_THREAD_LOCAL uint64_t next;
     uint64_t serial = next;
     if (POBJ_UNLIKELY(serial % ((uint64_t)1 << POBJ_SERIAL_BITS) == 0))
         serial = atomic_fetch_add(&ranges, 1) << POBJ_SERIAL_BITS;
@@ -78,8 +80,8 @@ bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t 
     *high = (int64_t)itemsize;
     for (int i = 0; i < ndim; i++) {
         int64_t reach, *end = strides[i] < 0 ? low : high;
-        if (__builtin_mul_overflow(shape[i] - 1, strides[i], &reach) ||
-            __builtin_add_overflow(*end, reach, end))
+        if (pobj_mul_overflows(shape[i] - 1, strides[i], &reach) ||
+            pobj_add_overflows(*end, reach, end))
             return false;
     }
     return *low != INT64_MIN;
@@ -90,14 +92,15 @@ pobj_object *pobj_storage_new(void *data, size_t nbytes, void (*deleter)(void *,
 {
     if ((!data && nbytes) || nbytes > POBJ_MAX_STORAGE_BYTES)
         return NULL;
-    pobj_storage *storage = (pobj_storage *)pobj_construct(&pobj_storage_type);
+    pobj_storage *storage = (pobj_storage *)pobj_allocate(&pobj_storage_type, sizeof deleter);
     if (!storage)
         return NULL;
     storage->data = data;
     storage->nbytes = nbytes;
+    storage->has_deleter = deleter != NULL;
     storage->deleter[0] = deleter;
     storage->context = context;
-    pobj_publish(&storage->head, NULL, 0);
+    pobj_publish(&storage->head);
     return &storage->head;
 }
 
@@ -111,9 +114,17 @@ size_t pobj_storage_size(const pobj_object *object)
     return pobj_type_of(object) == &pobj_storage_type ? ((const pobj_storage *)object)->nbytes : 0;
 }
 
+int pobj_storage_mark_written(pobj_object *object)
+{
+    if (pobj_type_of(object) != &pobj_storage_type)
+        return POBJ_ERR_TYPE;
+    atomic_fetch_add(&((pobj_storage *)object)->version, 1);
+    return POBJ_OK;
+}
+
 pobj_tensor *pobj_tensor_allocate(int room)
 {
-    size_t size = sizeof(pobj_tensor) + pobj_geometry_size((size_t)room);
+    size_t size = pobj_geometry_size((size_t)room);
     pobj_tensor *tensor = (pobj_tensor *)pobj_allocate(&pobj_tensor_type, size);
     if (tensor) {
         tensor->serial = pobj_next_serial();
@@ -132,7 +143,7 @@ pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim, const in
     int64_t packed[POBJ_MAX_DIMS], step = (int64_t)itemsize, low, high;
     for (int i = ndim - 1; i >= 0; i--) {
         packed[i] = step;
-        if (shape[i] < 0 || __builtin_mul_overflow(step, shape[i] ? shape[i] : 1, &step))
+        if (shape[i] < 0 || pobj_mul_overflows(step, shape[i] ? shape[i] : 1, &step))
             return NULL;
     }
     if (!strides)
@@ -150,9 +161,9 @@ pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim, const in
         geometry->dims[i] = shape[i];
         geometry->dims[ndim + i] = strides[i];
     }
-    tensor->storage = pobj_edge_new(storage, false);
+    tensor->storage = pobj_edge_new(storage, POBJ_STRONG_EDGE);
     tensor->rewrites = atomic_load(&((pobj_storage *)storage)->rewrites);
-    pobj_publish(&tensor->head, NULL, 0);
+    pobj_publish(&tensor->head);
     return &tensor->head;
 }
 

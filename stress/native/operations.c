@@ -39,8 +39,8 @@ const pobj_type *declare_node(void)
                                              {"right", offsetof(node, fields[RIGHT]), 0, 0},
                                              {"back", offsetof(node, fields[BACK]), 1, 0},
                                              POBJ_FIELDS_END};
-    return node_type = pobj_type_declare(
-               &(pobj_type_spec){"probe.Node", sizeof(node), fields, node_init, node_destroy, NULL});
+    return node_type = pobj_type_declare(&(pobj_type_spec){"probe.Node", sizeof(node), fields,
+                                                           node_init, node_destroy, NULL});
 }
 
 static pobj_field *field(pobj_object *owner, intptr_t index)

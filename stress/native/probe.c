@@ -206,9 +206,8 @@ static PyModuleDef definition = {
                                  {"unwrap", unwrap, METH_O, NULL},
                                  {"wrap", wrap, METH_O, NULL},
                                  {0}},
-    .m_slots = (PyModuleDef_Slot[]){{Py_mod_exec, exec_module},
-                                    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
-                                    {0}},
+    .m_slots =
+        (PyModuleDef_Slot[]){{Py_mod_exec, exec_module}, {Py_mod_gil, Py_MOD_GIL_NOT_USED}, {0}},
 };
 
 PyMODINIT_FUNC PyInit_probe(void) { return PyModuleDef_Init(&definition); }

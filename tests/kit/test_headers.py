@@ -81,7 +81,7 @@ def test_a_module_built_for_version_1_works(old_module):
 
 @compiles
 def test_a_module_built_for_a_later_version_is_refused(build_module, tmp_path):
-    header = shutil.copytree(CURRENT, tmp_path / "later") / "pyobjpreserve_table.h"
+    header = shutil.copytree(CURRENT, tmp_path / "later") / "pyobjpreserve.h"
     version = int(re.search(r"POBJ_API_VERSION (\d+)", header.read_text())[1])
     header.write_text(header.read_text().replace(f"VERSION {version}", f"VERSION {version + 1}"))
     message = f"built for version {version + 1} .* has version {version}: upgrade pyobjpreserve"
@@ -91,8 +91,8 @@ def test_a_module_built_for_a_later_version_is_refused(build_module, tmp_path):
 
 def test_the_reference_has_the_rules_of_every_function():
     rows = re.findall(r"^\| `[^|`]*\bpobj_(\w+)\(.*?` \|(.*)\|$", REFERENCE.read_text(), re.M)
-    assert sorted(name for name, _ in rows) == sorted(["import", *dict(table(CURRENT))])
+    assert sorted(name for name, _ in rows) == sorted(["import", "get_table", "use_table", *dict(table(CURRENT))])
     for name, cells in rows:
         meaning, ownership, threads = map(str.strip, cells.split("|"))
         assert meaning and ownership, name
-        assert threads.startswith(("Any", "Attached", "May wait")), name
+        assert threads.startswith(("Any", "Attached", "May wait", "Under the lock")), name

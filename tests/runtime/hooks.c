@@ -2,9 +2,8 @@
  * module that controls them. */
 #include "../../c/python/runtime.h"
 
-#include <time.h>
-
-/* ---- Pause points: the first thread to reach the armed one waits there until it is resumed ---- */
+/* ---- Pause points: the first thread to reach the armed one waits there until it is resumed ----
+ */
 
 enum { IDLE, ARMED, PAUSED };
 
@@ -19,7 +18,7 @@ void pobj_test_pause(const char *point)
         return;
     PyThreadState *saved = is_attached() ? PyEval_SaveThread() : NULL;
     while (state == PAUSED)
-        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+        pobj_sleep(100);
     if (saved)
         PyEval_RestoreThread(saved);
 }
@@ -74,7 +73,8 @@ static void plain_free(void *context, void *block)
 }
 
 /* failing(n, function, args, in_python=True) calls it with the nth allocation failing. Returns
- * whether there were that many, and the result or the exception. The process must have one thread. */
+ * whether there were that many, and the result or the exception. The process must have one thread.
+ */
 static PyObject *failing(PyObject *Py_UNUSED(module), PyObject *args)
 {
     static const PyMemAllocatorDomain domains[] = {PYMEM_DOMAIN_MEM, PYMEM_DOMAIN_OBJ};
@@ -95,7 +95,8 @@ static PyObject *failing(PyObject *Py_UNUSED(module), PyObject *args)
     countdown = 0;
     for (int i = 0; in_python && i < 2; i++)
         PyMem_SetAllocator(domains[i], &real[i]);
-    return Py_BuildValue("NN", PyBool_FromLong(fired), result ? result : PyErr_GetRaisedException());
+    return Py_BuildValue("NN", PyBool_FromLong(fired),
+                         result ? result : PyErr_GetRaisedException());
 }
 
 static PyModuleDef definition = {

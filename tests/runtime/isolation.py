@@ -41,6 +41,7 @@ def builder():
 
 
 def build_with_hooks():
+    """Both extensions and the hooks, in one library."""
     import numpy
 
     sources = [*sorted(ROOT.glob("c/*/*.c")), HERE / "hooks.c"]
@@ -81,7 +82,7 @@ def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil
 
 def use_test_build(library):
     def find_spec(name, path=None, target=None):
-        wanted = name == "pyobjpreserve._runtime"
+        wanted = name in ("pyobjpreserve._runtime", "pyobjpreserve.tensor._native")
         return importlib.util.spec_from_file_location(name, library) if wanted else None
 
     sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))

@@ -61,7 +61,7 @@ def test_g10_python_calls_raise_memory_error_and_leak_nothing():
         lambda: (wrapperless_list().__getitem__, slice(2)),
         lambda: (_runtime.edges, wrapperless_list()),
         lambda: (_runtime.census, True),
-        lambda: (_runtime.describe_type, "probe.Node"),
+        lambda: (_runtime.make_attributes, po.Object, "probe.Node"),
     ):
         assert count_errors(prepare) > 0
         assert (po.live_count(), po.counts(node)) == (1, (1, 0, True))

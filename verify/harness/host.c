@@ -130,6 +130,15 @@ bool pobj_host_revive(pobj_object *object)
 
 bool pobj_host_attached(void) { return attached; }
 void pobj_host_wake(void) { COUNT(wakes); }
+
+void pobj_host_run(void (*hook)(pobj_object *), pobj_object *object, bool detached)
+{
+    bool before = attached;
+    attached = before && !detached;
+    hook(object);
+    attached = before;
+}
+
 static bool always(void) { return true; }
 
 bool pobj_host_condemned(pobj_object *object)

@@ -13,7 +13,7 @@ static void destroy_hosted(pobj_object *object)
 }
 
 static pobj_type hosted_type = {
-    .spec = {.name = "verify.Hosted", .size = sizeof(pobj_object), .destroy = destroy_hosted}};
+    .name = "verify.Hosted", .size = sizeof(pobj_object), .destroy = destroy_hosted};
 
 static pobj_object *deferrable(void)
 {
@@ -22,9 +22,10 @@ static pobj_object *deferrable(void)
         decref(wrap(object));
         return object;
     }
-    pobj_object *object = pobj_construct(&hosted_type);
+    pobj_object *object = pobj_construct(&hosted_type, 0);
     CHECK(object);
-    pobj_publish(object, NULL, POBJ_HOSTED);
+    pobj_mark_hosted(object);
+    pobj_publish(object);
     return object;
 }
 

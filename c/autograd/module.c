@@ -1,4 +1,4 @@
-/* Fills pyobjpreserve.tensor._native. NumPy is imported only now, not with the runtime. */
+/* pyobjpreserve.tensor._native, which reaches the runtime as any other extension does. */
 #define POBJ_IMPORTS_NUMPY
 #include "autograd.h"
 
@@ -28,7 +28,7 @@ static PyObject *install(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     for (int i = 0; i < POLICY_COUNT; i++) {
         if (strcmp(name, names[i]) == 0) {
-            refcount_keep_forever(function);
+            pobj_unstable->keep_forever(function);
             atomic_store(&policy[i], function);
             Py_RETURN_NONE;
         }
@@ -38,33 +38,48 @@ static PyObject *install(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *constant(PyObject *Py_UNUSED(module), PyObject *value)
 {
-    refcount_keep_forever(value);
+    pobj_unstable->keep_forever(value);
     return Py_NewRef(value);
 }
 
-static PyMethodDef load_functions[] = {
+static PyMethodDef policy_functions[] = {
     {"constant", constant, METH_O, NULL},
     {"install", install, METH_VARARGS, NULL},
     {0},
 };
 
-PyObject *load_autograd(PyObject *Py_UNUSED(self), PyObject *module)
+static int exec_module(PyObject *module)
 {
-    static bool ready; /* the import lock of the calling module guards it */
-    if (!PyModule_Check(module))
-        return PyErr_Format(PyExc_TypeError, "load_autograd() needs a module");
-    if (!ready && (PyArray_ImportNumPyAPI() < 0 || arrays_setup() < 0 || mode_setup() < 0))
-        return NULL;
+    static bool ready; /* imports of this module do not overlap */
+    if (!ready && (pobj_import_unstable() < 0 || PyArray_ImportNumPyAPI() < 0 ||
+                   arrays_setup() < 0 || mode_setup() < 0 || node_setup() < 0))
+        return -1;
     if (!ready)
-        pobj_type_enlist(&node_type);
+        TensorBase_Type.tp_base = NodeBase_Type.tp_base = pobj_unstable->wrapper_type;
     ready = true;
     PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type, &Op_Type, &Sweep_Type};
-    PyMethodDef *groups[] = {load_functions, mode_functions, tensor_functions, write_functions};
+    PyMethodDef *groups[] = {policy_functions, mode_functions, tensor_functions, write_functions};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0)
-            return NULL;
+            return -1;
     for (size_t i = 0; i < sizeof groups / sizeof *groups; i++)
         if (PyModule_AddFunctions(module, groups[i]) < 0)
-            return NULL;
-    Py_RETURN_NONE;
+            return -1;
+    return 0;
 }
+
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, exec_module},
+    {Py_mod_multiple_interpreters, Py_MOD_MULTIPLE_INTERPRETERS_NOT_SUPPORTED},
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "pyobjpreserve.tensor._native",
+    .m_doc = "The native half of pyobjpreserve.tensor. Private.",
+    .m_slots = slots,
+};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
