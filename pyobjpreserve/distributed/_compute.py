@@ -8,20 +8,14 @@ from typing import Any, cast
 import numpy as np
 
 from ..tensor import Tensor
-from ..tensor._extend import Op, adopt_view, is_tensor, rules
+from ..tensor._extend import SHARDING, Labels, Op, Plan, Sharding, adopt_view, is_tensor
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE, Placement, Shard
-from ._plans import Labels, Plan, plan_for
 from ._rank import check_owner, running
 from ._shards import Spread, collect, move
 
 # For each mesh axis: the label that it cuts, or what it does to all the operands and the result.
 type Choice = list[int | Placement]
-
-_VIEWS = frozenset({rules.TRANSPOSE, rules.SWAP_LAST, rules.RESHAPE, rules.INDEX})
-# A pending sum passes through these. Not through a product: the other positions' zeros would turn
-# an infinite factor into NaN.
-_LINEAR = _VIEWS | {rules.ADD, rules.SUBTRACT, rules.NEGATIVE, rules.CLONE, rules.SUM, rules.MEAN}
 
 
 def check_same_mesh(home: Spread, other: Spread) -> None:
@@ -43,14 +37,15 @@ def compute(home: Spread, op: Op, args: tuple[Any, ...]) -> Tensor:
         if is_tensor(arg) or isinstance(arg, np.ndarray):
             spreads[i] = getattr(arg, "_layout", None) or home.replicated(arg.shape)
             check_same_mesh(home, spreads[i])
-    plan = plan_for(op, args)
+    sharding = SHARDING[op]
+    plan = None if sharding.plan is None else sharding.plan(*args)
     choice: Choice = [REPLICATE] * home.mesh.ndim
     if plan is not None:
-        choice = _choose(plan, spreads, _keeps_sums(op, args))
+        choice = _choose(plan, spreads, sharding.linear and _share_a_float(op, args))
     if home.position is None:
         return _from_outside(home, op, args, plan, choice)
 
-    viewed = args[0].detach() if op in _VIEWS else None  # its storage cannot be taken away
+    viewed = args[0].detach() if sharding.view else None  # its storage cannot be taken away
     local = [viewed, *args[1:]] if viewed is not None else list(args)
     for i, spread in spreads.items():
         target = spread.placed(_placements(choice, plan.operands[i] if plan else ()))
@@ -59,14 +54,14 @@ def compute(home: Spread, op: Op, args: tuple[Any, ...]) -> Tensor:
         array = np.asarray(op.forward(*local))
         result = home.replicated(array.shape)
     else:
-        result = _result_spread(home, op, plan, choice)
+        result = _result_spread(home, sharding, plan, choice)
         if plan.shape_argument is not None:
             local[plan.shape_argument] = result.local_shape
         array = np.asarray(_forward(op, local, spreads, choice))
     if viewed is None:
         return adopt_shard(array, result)
     is_view = np.may_share_memory(array, viewed._array())
-    if op is rules.RESHAPE and _any_copied(cast(Plan, plan), spreads[0], array, is_view):
+    if plan and plan.shape_argument and _any_copied(plan, spreads[0], array, is_view):
         return adopt_shard(array.copy() if is_view else array, result)
     if is_view:
         return adopt_view(array, viewed.storage())._alias(None, False, cast(Any, result))
@@ -79,9 +74,10 @@ def _any_copied(plan: Plan, source: Spread, array: Array, is_view: bool) -> bool
     Ranks differ only if axes merge, and a last shard of length 1 hides an axis that lies between
     them in memory.
     """
-    labels = plan.operands[0]
+    sizes = dict(zip(plan.result, plan.shape, strict=True))
     copied = np.asarray(array.size > 0 and not is_view)
-    merging = sum(n > 1 for n, label in zip(source.shape, labels, strict=True) if label is None)
+    axes = zip(source.shape, plan.operands[0], strict=True)
+    merging = sum(n > 1 for n, label in axes if label is None or sizes[label] != n)
     if merging > 1 and running.link is not None:
         for mesh_axis, placement in enumerate(source.placements):
             if isinstance(placement, Shard) and source.ends_in_one(mesh_axis, placement.axis):
@@ -96,11 +92,12 @@ def adopt_shard(array: Array, spread: Any) -> Tensor:
     return tensor
 
 
-def _keeps_sums(op: Op, args: tuple[Any, ...]) -> bool:
-    """Only within one floating dtype: narrow integers and bools do not add up as wider ones do."""
-    if op not in _LINEAR:
-        return False
-    terms = args if op in (rules.ADD, rules.SUBTRACT) else args[:1]
+def _share_a_float(op: Op, args: tuple[Any, ...]) -> bool:
+    """A sum stays pending only within one floating dtype, and beside no number.
+
+    Narrow integers and bools do not add up as wider ones do, and a number would be added by all.
+    """
+    terms = args if isinstance(op.forward, np.ufunc) else args[:1]
     return all(is_tensor(t) and t.dtype.kind in "fc" and t.dtype == args[0].dtype for t in terms)
 
 
@@ -112,7 +109,11 @@ def _choose(plan: Plan, spreads: dict[int, Spread], keeps_sums: bool) -> Choice:
         for mesh_axis, placement in enumerate(spreads[i].placements):
             if isinstance(placement, Shard) and choice[mesh_axis] is REPLICATE:
                 label = plan.operands[i][placement.axis]
-                if label is not None and label not in choice:
+                if label is None or label in choice:
+                    continue
+                size = spreads[i].shape[placement.axis]
+                new_size = plan.shape[plan.result.index(label)] if label in plan.result else size
+                if spreads[i].cuts_alike(mesh_axis, size, new_size):
                     choice[mesh_axis] = label
     for mesh_axis in range(len(choice)):
         if keeps_sums and all(s.placements[mesh_axis] == PARTIAL for s in spreads.values()):
@@ -127,22 +128,23 @@ def _placements(choice: Choice, labels: Labels, absent: Placement = REPLICATE) -
     ]
 
 
-def _result_spread(home: Spread, op: Op, plan: Plan, choice: Choice) -> Spread:
-    reduced = REPLICATE if op in (rules.MAX, rules.MIN) else PARTIAL
+def _result_spread(home: Spread, sharding: Sharding, plan: Plan, choice: Choice) -> Spread:
+    reduced = PARTIAL if sharding.merge is None else REPLICATE
     return home.placed(_placements(choice, plan.result, reduced), plan.shape)
 
 
 def _forward(op: Op, local: list[Any], spreads: dict[int, Spread], choice: Choice) -> Any:
-    if op in (rules.MEAN, rules.MAX, rules.MIN):
+    merge, average = SHARDING[op].merge, SHARDING[op].average
+    if merge is not None or average:
         array, axes, keep, shape = local
         across = [mesh_axis for mesh_axis, cut in enumerate(choice) if cut in axes]
-        if across and op is rules.MEAN:
+        if across and merge is None:
             return _share_of_mean(array, axes, keep, math.prod(shape[axis] for axis in axes))
-        if across:
-            ufunc = np.maximum if op is rules.MAX else np.minimum
-            best = ufunc.reduce(array, axes, keepdims=keep, initial=_loser(array, op is rules.MAX))
+        if across and merge is not None:
+            start = _loser(array, merge is np.maximum) if merge.identity is None else merge.identity
+            best = merge.reduce(array, axes, keepdims=keep, initial=start)
             for mesh_axis in across:
-                best = ufunc.reduce(collect(np.asarray(best), spreads[0], mesh_axis, op.name))
+                best = merge.reduce(collect(np.asarray(best), spreads[0], mesh_axis, op.name))
             return best
     return op.forward(*local)
 
@@ -166,17 +168,22 @@ def _from_outside(
     home: Spread, op: Op, args: tuple[Any, ...], plan: Plan | None, choice: Choice
 ) -> Tensor:
     """A rank outside the mesh follows the shapes and dtypes, by running the op on stand-ins."""
-    local = list(args)
+    sharding, local = SHARDING[op], list(args)
+    if plan is not None and sharding.view:
+        result = _result_spread(home, sharding, plan, choice)
+        return adopt_shard(np.zeros(result.local_shape, args[0].dtype), result)
     for i, arg in enumerate(args):
-        if is_tensor(arg):
+        if is_tensor(arg) or isinstance(arg, np.ndarray):
             shape = arg.shape if plan is None else _shrunk(arg.shape, plan.operands[i])
-            local[i] = np.broadcast_to(np.ones((), arg.dtype), shape)
+            local[i] = np.broadcast_to(np.zeros((), arg.dtype), shape)
     if plan is not None and plan.shape_argument is not None:
         local[plan.shape_argument] = _shrunk(plan.shape, plan.result)
     with np.errstate(all="ignore"):
         model = np.asarray(op.forward(*local))
     result = (
-        home.replicated(model.shape) if plan is None else _result_spread(home, op, plan, choice)
+        home.replicated(model.shape)
+        if plan is None
+        else _result_spread(home, sharding, plan, choice)
     )
     return adopt_shard(np.zeros(result.local_shape, model.dtype), result)
 

@@ -54,6 +54,11 @@ class Spread:
         step = self._step(mesh_axis, axis)
         return step > 1 and self.shape[axis] % step == 1
 
+    def cuts_alike(self, mesh_axis: int, length: int, other: int) -> bool:
+        """Whether chunks of these two lengths end at the same fractions of them."""
+        count = self.mesh.shape[mesh_axis]
+        return -(-length // count) * other == -(-other // count) * length
+
     def _step(self, mesh_axis: int, axis: int) -> int:
         return -(-self.shape[axis] // self.mesh.shape[mesh_axis])
 

@@ -3,6 +3,7 @@
 import numpy as _np
 
 from . import _former_modules as _former_modules
+from ._convert import is_tensor
 from ._graph import _watch as _watch
 from ._graph._anomaly import detect_anomaly
 from ._graph._engine import backward, grad
@@ -13,6 +14,7 @@ from ._graph._node import Node
 from ._layers._context import PyLayerContext
 from ._layers._pylayer import PyLayer, once_differentiable
 from ._native import is_grad_enabled
+from ._ops import _public
 from ._ops._creation import (
     arange,
     empty,
@@ -25,34 +27,7 @@ from ._ops._creation import (
     zeros,
     zeros_like,
 )
-from ._ops._math import (
-    abs,
-    add,
-    allclose,
-    cast,
-    clip,
-    cos,
-    divide,
-    equal_all,
-    exp,
-    log,
-    matmul,
-    maximum,
-    minimum,
-    multiply,
-    pow,
-    relu,
-    sigmoid,
-    sin,
-    sqrt,
-    square,
-    subtract,
-    tanh,
-    where,
-)
-from ._ops._random import dropout, rand, randn, seed
-from ._ops._reductions import argmax, cross_entropy, log_softmax, max, mean, min, softmax, sum
-from ._ops._shapes import concat, flatten, reshape, split, stack, transpose
+from ._ops._public import *  # noqa: F403
 from ._saved._offload import offload_saved
 from ._saved._recompute import recompute
 from ._storage import Storage
@@ -81,30 +56,16 @@ __all__ = [
     "PyLayerContext",
     "Storage",
     "Tensor",
-    "abs",
-    "add",
     "add_",
-    "allclose",
     "arange",
-    "argmax",
     "backward",
     "bool",
-    "cast",
-    "clip",
     "complex64",
     "complex128",
-    "concat",
     "copy_",
-    "cos",
-    "cross_entropy",
     "detect_anomaly",
-    "divide",
-    "dropout",
     "empty",
     "enable_grad",
-    "equal_all",
-    "exp",
-    "flatten",
     "float16",
     "float32",
     "float64",
@@ -118,49 +79,24 @@ __all__ = [
     "int32",
     "int64",
     "is_grad_enabled",
-    "log",
-    "log_softmax",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "multiply",
+    "is_tensor",
     "multiply_",
     "no_grad",
     "offload_saved",
     "once_differentiable",
     "ones",
     "ones_like",
-    "pow",
-    "rand",
-    "randn",
     "recompute",
-    "relu",
-    "reshape",
     "saved_tensors_hooks",
-    "seed",
     "set_grad_enabled",
-    "sigmoid",
-    "sin",
-    "softmax",
-    "split",
-    "sqrt",
-    "square",
-    "stack",
-    "subtract",
     "subtract_",
-    "sum",
-    "tanh",
     "to_tensor",
-    "transpose",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
-    "where",
     "zero_",
     "zeros",
     "zeros_like",
 ]
+__all__ += _public.__all__

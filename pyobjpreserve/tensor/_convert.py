@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._layout import values_of
-from ._native import TensorBase, adopt, constant, is_grad_enabled
+from ._native import TensorBase, adopt, call_with_grad, constant, is_grad_enabled
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -24,8 +24,9 @@ _MAX_DIMS = 64
 _NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 
 
-def is_tensor(value: object) -> TypeIs[Tensor]:
-    return isinstance(value, TensorBase)
+def is_tensor(x: object) -> TypeIs[Tensor]:
+    """Whether ``x`` is a Tensor."""
+    return isinstance(x, TensorBase)
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -132,6 +133,12 @@ def as_integers(values: Any, what: str) -> tuple[int, ...]:
         raise TypeError(f"{what} must be an integer or a list of them, not {values!r}") from None
 
 
+def as_flag(value: Any, what: str) -> bool:
+    if not isinstance(value, (int, np.bool, np.integer)):  # Paddle's sum has a dtype for keepdim
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
     """None means every axis."""
     if axis is None:
@@ -141,6 +148,17 @@ def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
 
 def as_axis(axis: int, ndim: int) -> int:
     return np.lib.array_utils.normalize_axis_index(operator.index(axis), ndim)
+
+
+def as_ids(ids: Any) -> Any:
+    """Integers that nothing can change later: an array, or a tensor if they are distributed."""
+    if is_tensor(ids) and ids._layout is not None:
+        found: Any = call_with_grad(False, ids.clone)
+    else:
+        found = np.array(values_of(ids) if is_tensor(ids) else ids)
+    if found.dtype.kind not in "iu":
+        raise TypeError(f"indices need an integer dtype, not {found.dtype}")
+    return found
 
 
 def as_index(index: Any) -> tuple[Any, ...]:

@@ -7,15 +7,19 @@ it can be rearranged freely as long as these names keep their meaning.
 from ._convert import is_tensor
 from ._native import Op, adopt, adopt_view, made_since, next_serial
 from ._ops import _random as random_stream
-from ._ops import _rules as rules
+from ._ops._plans import Labels, Plan
+from ._ops._table import SHARDING, Sharding
 
 __all__ = [
+    "SHARDING",
+    "Labels",
     "Op",
+    "Plan",
+    "Sharding",
     "adopt",
     "adopt_view",
     "is_tensor",
     "made_since",
     "next_serial",
     "random_stream",
-    "rules",
 ]

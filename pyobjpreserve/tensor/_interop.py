@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
@@ -14,21 +13,13 @@ from ._convert import as_operands, as_tensor, is_tensor
 from ._graph import _hooks
 from ._layout import whole
 from ._nests import flatten, holds_tensor, rebuild, tensors_in
-from ._ops import _math
-from ._ops import _rules as rules
+from ._ops._table import BY_UFUNC
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
-_OPS = (
-    *(rules.ADD, rules.SUBTRACT, rules.MULTIPLY, rules.DIVIDE, rules.POWER, rules.NEGATIVE),
-    *(rules.MAXIMUM, rules.MINIMUM, rules.EXP, rules.LOG, rules.SQRT, rules.SQUARE, rules.ABS),
-    *(rules.SIN, rules.COS, rules.TANH, rules.SIGN, rules.AND, rules.OR, rules.INVERT),
-    *(rules.EQUAL, rules.NOT_EQUAL, rules.LESS, rules.LESS_EQUAL, rules.GREATER),
-    rules.GREATER_EQUAL,
-)
-_BY_UFUNC: dict[Any, Callable[..., Tensor]] = {op.forward: op for op in _OPS}
-_BY_UFUNC[np.matmul] = _math.matmul
+# Programs rely on these to give arrays, so they give tensors only where an array would be refused.
+_ARRAYS_UNLESS_RECORDED = frozenset({np.floor, np.ceil, np.log1p})
 
 
 def array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -37,8 +28,11 @@ def array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None = No
 
 def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """A ufunc that is one of our ops gives a recorded tensor; any other works on the values."""
-    op = _BY_UFUNC.get(ufunc) if method == "__call__" and not kwargs else None
-    if op is not None:
+    op = BY_UFUNC.get(ufunc) if method == "__call__" and not kwargs else None
+    if op is not None and (
+        ufunc not in _ARRAYS_UNLESS_RECORDED
+        or (inputs[0].requires_grad and _native.is_grad_enabled())
+    ):
         return op(*as_operands(*inputs)) if len(inputs) == 2 else op(as_tensor(*inputs))
     if any(map(is_tensor, kwargs.get("out", ()))) or (method == "at" and is_tensor(inputs[0])):
         raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor: use copy_()")

@@ -46,6 +46,13 @@ CASES = {
         array_index=lambda x: x[[2, 2, 0]][:, [True, False, True, True, False]],
         mask_index=lambda x: x[x > 1],
         split=lambda x: x.split([2, 3], 1)[1],
+        steps=lambda x: x.floor() + x.ceil() * x.round(1) + x.sign() * x.rsqrt() + x.log1p(),
+        spreads=lambda x: x.var(0) + x.std(1, False, True) + x.logsumexp(0) * x.logsumexp(),
+        truth=lambda x: (x > 1.7).any(0) & (x > 0.7).all(1, True) | (x > 3).any() | ~x.all(),
+        running=lambda x: x.cumsum(0).tril() + x.cumsum(1).triu(1),
+        new_axes=lambda x: x.unsqueeze(1).expand([2, -1, 2, -1])[:1].squeeze(0),
+        ids=lambda x: x[(x * 1.4).cast("int32")] + x[:, (x * 2).cast("int64")].sum(0)[..., None],
+        along=lambda x: x.take_along_axis(x.argmax(1, True), 1) * x.take_along_axis([[2]], 0),
     ),
     **with_shapes(
         (3, 5),
@@ -55,6 +62,7 @@ CASES = {
         transposed=lambda x, y: pt.matmul(x, y, transpose_y=True),
         joins=lambda x, y: pt.concat([x, y, x], 1)[:, 3:8] * pt.stack([x, y], 1).sum(1),
         in_place=lambda x, y: x.clone().add_(y).multiply_(y).subtract_(1),
+        einsum=lambda x, y: pt.einsum("ij,kj,kl->li", x, y, x) + pt.einsum("ij,ij->i", x, y),
         soft_loss=lambda x, y: pt.cross_entropy(x, y),
     ),
     **with_shapes(
@@ -68,6 +76,12 @@ CASES = {
     **with_shapes((3, 1), (1, 5), outer=lambda x, y: x * y + x @ y),
     **with_shapes((), (3,), scalar=lambda x, y: x.exp() * y + x.sum() + x.max()),
     **with_shapes((3, 1, 2, 3), (2, 3, 1), batched=lambda x, y: (x @ y).transpose([2, 0, 3, 1])),
+    **with_shapes(
+        (4, 3, 2),
+        (2, 2),
+        folded=lambda x, w: (x.reshape(12, 2) @ w).reshape(4, 3, 2) * (x @ w),
+        regrouped=lambda x, w: x.reshape(2, 12).reshape(8, 3).reshape(4, 6)[:, :2] @ w,
+    ),
     **with_shapes((1, 3), empty_shards=lambda x: (-x).max(0) + x.min(0) + x.mean(0) + x.argmax(1)),
     **with_shapes((0, 3), (3, 2), no_elements=lambda x, y: (x @ y).sum(0) + x.max(1).sum()),
 }
@@ -128,6 +142,19 @@ def test_ranks_outside_the_mesh_follow_every_op():
 
 
 @each_size
+@pytest.mark.parametrize("batch", range(1, 9))
+def test_a_merged_batch_stays_sharded_only_where_its_chunks_line_up(size, batch):
+    data = np.arange(batch * 6.0).reshape(batch, 3, 2)
+
+    @on_ranks(size)
+    def _():
+        merged = dist.shard_tensor(data, ProcessMesh(range(size)), [Shard(0)]).flatten(0, 1)
+        lines_up = -(-batch // size) * 3 == -(-batch * 3 // size)
+        assert merged.placements == [Shard(0) if lines_up and batch > 1 else Replicate()]
+        assert_same(merged.reshape(data.shape).numpy(), data)
+
+
+@each_size
 def test_nan_and_infinity_cross_shards(size):
     data = np.array([[1, -np.inf], [np.nan, -np.inf], [3, -np.inf]])
 
@@ -177,6 +204,9 @@ def test_ops_on_shards_need_no_other_rank(size):
             (hidden, Shard(0)),
             (hidden.max(1), Shard(0)),
             (pt.stack([hidden, rows]).reshape(2, 8, 2, 2)[0], Shard(0)),
+            (hidden.reshape(8, 2, 2).flatten(0, 1).reshape(8, 4), Shard(0)),
+            (pt.ones([3, 4])[rows.argmax(1)], Shard(0)),
+            (columns[np.array([[1, 2]])], Shard(2)),
             (np.ones((2, 4)) @ columns, Shard(1)),
             (columns @ rows - hidden.T @ rows, Partial()),
             (hidden.mean(0).sum(), Partial()),

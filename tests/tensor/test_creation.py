@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -144,3 +146,38 @@ def test_distributions():
     assert x.grad.tolist() == y.tolist()
     assert pt.dropout(x, training=False) is x
     assert not pt.dropout(x, 1).numpy().any()
+
+
+def test_randint():
+    assert set(pt.randint(-1, 2, [200]).tolist()) == {-1, 0, 1}
+    assert (pt.randint(1).tolist(), pt.randint(1).dtype) == ([0], pt.int64)
+    assert pt.randint(0, 256, [], "uint8").dtype == pt.uint8
+    with pytest.raises(ValueError, match="nothing to draw"):
+        pt.randint(3, 3)
+    with pytest.raises(TypeError, match="integer dtype"):
+        pt.randint(3, dtype="float32")
+
+
+def test_a_random_state_resumes_the_stream_on_any_thread():
+    def draw():
+        return pt.randn([3]).tolist(), pt.randint(9, dtype="int32").item(), pt.rand([]).item()
+
+    def resume():
+        draw()
+        pt.set_rng_state(pickle.loads(saved))
+        race(lambda: pt.seed(1))
+        return draw()
+
+    pt.seed(0)
+    draw()
+    saved, expected = pickle.dumps(pt.get_rng_state()), draw()
+    assert race(resume, resume) == [expected] * 2
+
+
+@pytest.mark.parametrize(("state", "error"), [(None, TypeError), ({"state": 1}, ValueError)])
+def test_a_bad_random_state_changes_nothing(state, error):
+    pt.seed(0)
+    before = pt.get_rng_state()
+    with pytest.raises(error, match="what get_rng_state"):
+        pt.set_rng_state(state)
+    assert pt.get_rng_state() == before

@@ -1,6 +1,7 @@
 """Every op against NumPy for its value, and against finite differences for two derivatives."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -32,7 +33,11 @@ BINARY = {
     "maximum": np.maximum,
     "minimum": np.minimum,
 }
-UNARY = {name: getattr(np, name) for name in ("exp", "log", "sqrt", "square", "sin", "cos", "tanh")}
+UNARY = {
+    **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "square", "sin", "cos", "tanh")},
+    **{name: getattr(np, name) for name in ("log1p", "sign", "floor", "ceil", "round")},
+    "rsqrt": lambda x: x**-0.5,
+}
 BROADCASTS = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1), (1, 3)), ((), (2,)), ((1, 2, 1), (3,))]
 MATMULS = [
     ((2, 3), (3, 2)),
@@ -40,7 +45,27 @@ MATMULS = [
     ((3,), (2, 3, 2)),
     ((2, 2, 3), (3,)),
     ((2, 1, 2, 3), (2, 3, 1)),
+    ((2, 2, 3), (3, 2)),
+    ((2, 3), (2, 3, 2)),
+    ((1, 2, 3), (2, 1, 3, 2)),
+    ((2, 2, 3), (2, 3, 2)),
 ]
+EINSUMS = [
+    ("bij,bjk->bik", (2, 2, 3), (2, 3, 2)),
+    ("bqhd,bkhd->bhqk", (2, 2, 2, 2), (2, 3, 2, 2)),
+    ("ij,kj", (2, 3), (2, 3)),
+    ("i,j->ji", (2,), (3,)),
+    ("ij,ij->", (2, 3), (1, 3)),
+    ("...i,i...->...", (2, 1, 3), (3, 2)),
+    ("ij,jk,kl->li", (2, 3), (3, 2), (2, 2)),
+    ("i,i,i->i", (2,), (2,), (2,)),
+    ("ab,cd->a", (2, 2), (2, 3)),
+    (",i", (), (2,)),
+    ("iji->j", (2, 3, 2)),
+    ("ii", (3, 3)),
+    ("bA", (2, 3)),
+]
+IDS = np.array([[2, 0, 2, -1], [1, 1, 0, 0]])
 AXES = [None, 0, -1, (0, 2), ()]
 MASK = np.array([[True, False, True], [False, True, True]])
 INDEXES = [
@@ -144,6 +169,79 @@ CASES = [
     case("stack", lambda *v: pt.stack(v, -1), (2,), (2,), numpy=lambda *v: np.stack(v, -1)),
     case("split", lambda x: x.split([1, -1, 1], 1)[1], (2, 4), numpy=lambda x: x[:, 1:3]),
     case("iteration", lambda x: sum(row * i for i, row in enumerate(x)), (3, 2)),
+    *(
+        case(
+            f"einsum-{equation}",
+            functools.partial(pt.einsum, equation),
+            *shapes,
+            numpy=functools.partial(np.einsum, equation),
+        )
+        for equation, *shapes in EINSUMS
+    ),
+    *(
+        case(
+            f"{name}-{axis}-{unbiased}",
+            functools.partial(getattr(pt, name), axis=axis, unbiased=unbiased, keepdim=unbiased),
+            (2, 3, 2),
+            numpy=functools.partial(getattr(np, name), axis=axis, ddof=unbiased, keepdims=unbiased),
+        )
+        for name in ("var", "std")
+        for axis in AXES[:-1]
+        for unbiased in (False, True)
+    ),
+    *(
+        case(
+            f"logsumexp-{axis}",
+            functools.partial(pt.logsumexp, axis=axis),
+            (2, 3, 2),
+            numpy=lambda x, axis=axis: np.log(np.exp(x).sum(axis)),
+        )
+        for axis in AXES
+    ),
+    *(
+        case(f"cumsum-{axis}", lambda x, axis=axis: x.cumsum(axis), (2, 3))
+        for axis in (None, 0, -1)
+    ),
+    *(
+        case(
+            f"{name}-{k}",
+            functools.partial(getattr(pt, name), diagonal=k),
+            (2, 2, 3),
+            numpy=functools.partial(getattr(np, name), k=k),
+        )
+        for name in ("tril", "triu")
+        for k in (-1, 0, 1, 9)
+    ),
+    *(
+        case(
+            f"take_along_axis-{shape}-{ids.shape}",
+            lambda x, ids=ids: x.take_along_axis(ids, -1),
+            shape,
+            numpy=lambda x, ids=ids: np.take_along_axis(x, ids, -1),
+        )
+        for shape, ids in [((2, 3), IDS), ((2, 3), IDS[:1]), ((1, 3), IDS)]
+    ),
+    case(
+        "take_along_axis-unbroadcast",
+        lambda x: pt.take_along_axis(x, [[1, 1]], 0, broadcast=False),
+        (2, 3),
+        numpy=lambda x: x[1:, :2],
+    ),
+    case("ids", lambda x: x[IDS], (3, 2)),
+    case("ids-of-columns", lambda x: x.T[:, IDS.astype("int8")], (3, 2)),
+    case("round-decimals", lambda x: x.round(1) * x, (2, 3)),
+    case("unsqueeze", lambda x: x.unsqueeze([2, 0]), (2, 3), numpy=lambda x: x[None, :, :, None]),
+    case("squeeze", lambda x: x.squeeze(), (1, 2, 1)),
+    case("squeeze-axes", lambda x: x.squeeze([1, -1]), (1, 2, 1), numpy=lambda x: x[:, :, 0]),
+    *(
+        case(
+            function.__name__,
+            lambda x, function=function: function(x, [2, -1, 3]),
+            (2, 1),
+            numpy=lambda x: np.broadcast_to(x, (2, 2, 3)),
+        )
+        for function in (pt.expand, pt.broadcast_to)
+    ),
     case("empty", lambda x, y: (x * y).sum(0) + y, (0, 2), (2,)),
 ]
 
@@ -181,6 +279,9 @@ def test_float32_gradients_stay_float32_and_agree_on_both_paths(ours, numpy, sha
         (lambda y: 0**y, [1.0, 2.0], [0, 0]),
         (pt.abs, [0.0, -1.0], [0, -1]),
         (pt.relu, [0.0, 1.0], [0, 1]),
+        (pt.std, [2.0, 2.0], [0, 0]),
+        (lambda x: pt.floor(x) * np.inf, [1.5], [0]),
+        (pt.logsumexp, [1000.0, -np.inf], [1, 0]),
         (pt.max, [2.0, 2.0, 1.0], [0.5, 0.5, 0]),
         (pt.min, [np.nan, 1.0], [1, 0]),
         (lambda x: pt.maximum(x, 1), [1.0, 2.0, 0.0], [0.5, 1, 0]),
@@ -204,6 +305,9 @@ def test_results_that_are_not_floats_have_no_history():
         "cast": (x.astype("int32"), [[1, -2], [0, 3]]),
         "compare": ((x > 0) & ~(x >= 3) | (x == 0), [[True, False], [True, False]]),
         "reflected": ((0 < x) != (x <= 0), [[True, True], [True, True]]),  # noqa: SIM300
+        "any": (x.any(1), [True, True]),
+        "all": (pt.all(x, 0, keepdim=True), [[False, True]]),
+        "numel": (x.numel(), 4),
         "equal_all": (pt.equal_all(x, x.T), False),
         "allclose": (x.allclose(x + 1e-9), True),
     }
@@ -247,6 +351,26 @@ def test_promotion_is_numpys_and_python_scalars_do_not_widen():
         (lambda x: x * 1j, TypeError, "complex"),
         (lambda x: x.cast("str"), TypeError, "dtype must be"),
         (lambda x: x.dropout(1.5), ValueError, "probability"),
+        (lambda x: x.unsqueeze(3), ValueError, "axis 3 is out of bounds"),
+        (lambda x: x.expand([3]), ValueError, "cannot be broadcast"),
+        (lambda x: x.expand([-1, 2, 3]), ValueError, "cannot be broadcast"),
+        (lambda x: x.expand([2, 1]), ValueError, "cannot be broadcast"),
+        (lambda x: x[0].tril(), ValueError, "at least two axes"),
+        (lambda x: x.var(0, "float64"), TypeError, "unbiased"),
+        (lambda x: x.take_along_axis([0], 0), ValueError, "as many axes"),
+        (lambda x: x.take_along_axis([[0, 0]], 0), ValueError, "do not fit"),
+        (lambda x: x.take_along_axis([[0.0]], 0), TypeError, "integer dtype"),
+        (lambda x: x.take_along_axis([[2]], 0), IndexError, "out of bounds"),
+        (lambda x: x[np.array([2])], IndexError, "out of bounds"),
+        (lambda x: x[None] @ pt.ones([2, 2]), ValueError, "mismatch"),
+        (lambda x: pt.einsum(x, "ij"), TypeError, "equation first"),
+        (lambda x: pt.einsum("i1", x), ValueError, "must be letters"),
+        (lambda x: pt.einsum("ij,jk", x), ValueError, "2 operand"),
+        (lambda x: pt.einsum("i", x), ValueError, "does not fit"),
+        (lambda x: pt.einsum("ij->k", x), ValueError, "'k' must occur"),
+        (lambda x: pt.einsum("ii", x), ValueError, "equal sizes"),
+        (lambda x: pt.einsum("ij,jk", x, x), ValueError, "'j' in .* has size 3"),
+        (lambda x: x.set_value([1, 2, 3]), ValueError, r"needs the shape \(2, 3\)"),
         (bool, ValueError, "neither true nor false"),
     ],
 )
@@ -334,3 +458,37 @@ def test_the_derivatives_of_a_power_have_the_precision_of_its_result():
     a = narrow.item()
     found = [pt.grad(y, wide)[0].item() for y in (wide**narrow, narrow**wide)]
     np.testing.assert_allclose(found, [a * 50 ** (a - 1), a**50 * np.log(a)], rtol=1e-12)
+
+
+def test_halves_round_to_even_and_integers_stay():
+    assert pt.round([-0.5, 0.5, 1.5, 2.5]).tolist() == [0, 0, 2, 2]
+    integers = pt.to_tensor([14, 16])
+    assert integers.round().storage() is not integers.storage()
+    assert integers.round(-1).tolist() == [10, 20]
+    assert pt.to_tensor(1000.5, "float16").round(2).item() == 1000.5
+
+
+def test_cumsum_and_einsum_keep_the_dtype_that_is_asked_for():
+    small = pt.ones([4096], "int8")
+    assert (small.cumsum().dtype, small.cumsum(dtype="int16").dtype) == (pt.int64, pt.int16)
+    assert small.cumsum(0, "float16")[-1].item() == 4096
+    assert pt.einsum("i,j->", small, pt.ones([1])).item() == 4096
+    assert pt.einsum("i->", small[:3]).dtype == pt.int8
+
+
+def test_logsumexp_of_infinities_and_of_nothing():
+    rows = pt.to_tensor([[-np.inf, -np.inf], [np.inf, 1000]])
+    assert rows.logsumexp(1).tolist() == [-np.inf, np.inf]
+    assert rows[:0].logsumexp().item() == -np.inf
+
+
+def test_set_value_and_clear_gradient():
+    w = pt.to_tensor([1.0, 2.0], stop_gradient=False)
+    (w * w).sum().backward()
+    w.set_value(np.array([3, 4]))
+    assert (w.tolist(), w.is_leaf, w.inplace_version) == ([3, 4], True, 1)
+    earlier = w.grad
+    w.clear_gradient(set_to_zero=True)
+    assert (w.grad.tolist(), earlier.tolist()) == ([0, 0], [2, 4])
+    w.clear_gradient()
+    assert w.grad is None and pt.is_tensor(w) and not pt.is_tensor(w.numpy())

@@ -1,5 +1,11 @@
-"""Forward computations that NumPy has no single call for. Arrays in, arrays out."""
+"""Computations that NumPy has no single call for, or no quick one. Arrays in, arrays out.
 
+A large array costs its passes over memory and its temporaries. So these work in place where they
+can, and on a block of rows at a time, which stays in the cache from one step to the next.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,18 +13,14 @@ from numpy.typing import NDArray
 
 type Array = NDArray[Any]
 type Ints = tuple[int, ...]
-type Index = tuple[Any, ...]
+
+LARGE = 1 << 12  # elements: below this, the number of NumPy calls is what costs
+_BLOCK = 1 << 16  # elements
+_SHORT = 32  # NumPy takes as long to start on a row as to reduce about this many elements
 
 
-def _floating(x: Array) -> Array:
+def floating(x: Array) -> Array:
     return x if x.dtype.kind in "fc" else x.astype(np.result_type(x, np.float16))
-
-
-def sigmoid(x: Array) -> Any:
-    x = _floating(x)
-    right = x.real >= 0
-    small = np.exp(np.where(right, -x, x) if x.dtype.kind == "c" else -np.abs(x))  # never overflows
-    return np.where(right, 1, small) / (1 + small)
 
 
 def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -26,30 +28,83 @@ def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype.char == "e" else dtype
 
 
-def total(x: Array, axes: Ints, keep: Any, _: Ints) -> Any:
-    if x.dtype.char == "e":
-        return np.add.reduce(x, axes, np.float32, keepdims=keep).astype(np.float16)
-    return np.add.reduce(x, axes, keepdims=keep)
+def _wide(x: Array) -> Array:
+    return x.astype(widened(x.dtype), copy=False)
 
 
-def _shifted(x: Array, axis: int) -> Any:
-    x = x.astype(widened(x.dtype), copy=False)
-    return x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+def are_large_floats(first: Any, *others: Any) -> bool:
+    """Whether these are large arrays of one shape, and all float32 or all float64."""
+    if type(first) is not np.ndarray or first.size < LARGE:
+        return False
+    dtype, shape = first.dtype, first.shape
+    alike = all(type(a) is np.ndarray and a.dtype == dtype and a.shape == shape for a in others)
+    return alike and dtype.char in "fd" and dtype.isnative
 
 
-def softmax(x: Array, axis: int) -> Any:
-    x = _floating(x)
-    weights = np.exp(_shifted(x, axis))
-    weights /= np.add.reduce(weights, axis, keepdims=True)
-    return weights.astype(x.dtype.type, copy=False)
+def blocks(axis: int | None, *arrays: Array) -> Iterator[tuple[int, Sequence[Array]]]:
+    """Matching parts of arrays of one shape, whole along ``axis``, and where that axis went."""
+    first = arrays[0]
+    if first.size <= _BLOCK or not all(array.flags.c_contiguous for array in arrays):
+        yield axis or 0, arrays
+        return
+    row = () if axis is None else first.shape[axis:]
+    rows = [array.reshape(-1, *row) for array in arrays]
+    step = max(_BLOCK // math.prod(row), 1)
+    for start in range(0, len(rows[0]), step):
+        yield 1, [array[start : start + step] for array in rows]
 
 
-def log_softmax(x: Array, axis: int) -> Any:
-    x = _floating(x)
-    shifted = _shifted(x, axis)
-    if shifted.size:
-        shifted -= np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
-    return shifted.astype(x.dtype.type, copy=False)
+# ---- Elementwise ----
+
+
+def power(x: Any, y: Any) -> Any:
+    if type(y) in (int, float) and y in (2, 3, 4) and x.dtype.char in "fd":
+        result = x * x  # NumPy's pow() takes many times as long, above all for a negative base
+        if y != 2:
+            result *= x if y == 3 else result
+        return result
+    return np.power(x, y)
+
+
+def sigmoid(x: Array) -> Any:
+    x = floating(x)
+    if x.dtype.kind == "c":
+        right = x.real >= 0
+        small = np.exp(np.where(right, -x, x))  # never overflows
+        return np.where(right, 1, small) / (1 + small)
+    result = np.empty_like(x, widened(x.dtype).type)
+    with np.errstate(over="ignore"):  # 1 / inf is the right answer
+        for _, (part, out) in blocks(None, x, result):
+            np.exp(np.negative(part, out), out)
+            np.divide(1, np.add(out, 1, out), out)
+    return result.astype(x.dtype.type, copy=False)
+
+
+def relu(x: Array) -> Any:
+    # Against one number, clip() is vectorised and maximum() is not.
+    return x.clip(0, np.inf) if are_large_floats(x) else np.maximum(x, 0)
+
+
+def where(mask: Array, x: Any, y: Any) -> Any:
+    if mask.size >= LARGE and mask.dtype.kind == "b":
+        if type(y) is int and y == 0 and are_large_floats(x) and x.shape == mask.shape:
+            return masked(x, mask, np.empty_like(x))
+        if type(x) is int and x == 0 and are_large_floats(y) and y.shape == mask.shape:
+            return masked(y, ~mask, np.empty_like(y))
+    return np.where(mask, x, y)
+
+
+def masked(x: Array, mask: Array, out: Array) -> Array:
+    """Multiplies the bits, which needs no branch and turns even a NaN into zero."""
+    bits = f"i{x.itemsize}"
+    np.multiply(x.view(bits), mask, out.view(bits))
+    return out
+
+
+def rounded(x: Array, decimals: int) -> Any:
+    if x.dtype.kind in "biu" and decimals >= 0:
+        return x.copy()
+    return np.round(_wide(x), decimals).astype(x.dtype.type, copy=False)
 
 
 def expand(x: Array, shape: Ints) -> Array:
@@ -59,27 +114,83 @@ def expand(x: Array, shape: Ints) -> Array:
     return result
 
 
-def scatter(values: Array, index: Index, shape: Ints) -> Array:
-    """Zeros, plus the values at the index."""
-    if any(isinstance(item, np.ndarray) and item.dtype.kind != "b" for item in index):
-        sums = np.zeros(shape, widened(values.dtype))
-        np.add.at(sums, index, values)  # positions may repeat
-        return sums.astype(values.dtype, copy=False)
-    result = np.zeros(shape, values.dtype)
-    result[index] = values
-    return result
+# ---- Along axes ----
 
 
-def assign(x: Array, values: Any, index: Index) -> Array:
-    result = x.copy()
-    result[index] = values
-    return result
+def total(x: Array, axes: Ints, keep: Any, _: Ints) -> Any:
+    if x.dtype.char == "e":
+        return np.add.reduce(x, axes, np.float32, keepdims=keep).astype(np.float16)
+    return np.add.reduce(x, axes, keepdims=keep)
 
 
-def last_writes(index: Index, shape: Ints) -> Any:
-    """Which of the values assigned at the index no repeat of their position overwrites."""
-    marks = np.zeros(shape, np.intp)
-    selected = marks[index]
-    order = np.arange(selected.size).reshape(selected.shape)
-    marks[index] = order
-    return marks[index] == order
+def running_total(x: Array, axis: int, reverse: bool) -> Any:
+    sums = np.cumsum(np.flip(_wide(x), axis) if reverse else _wide(x), axis)
+    sums = np.flip(sums, axis) if reverse else sums
+    return sums.astype(np.float16) if x.dtype.char == "e" else sums
+
+
+def are_short(x: Array, axes: Ints) -> bool:
+    """Whether a reduction over these axes would spend its time on starting rows."""
+    return x.size >= LARGE and x.ndim - 1 in axes and math.prod(x.shape[i] for i in axes) <= _SHORT
+
+
+def in_front(x: Array, axes: Ints) -> Array:
+    """A view with these axes first."""
+    return x.transpose(*axes, *(i for i in range(x.ndim) if i not in axes))
+
+
+def extreme(ufunc: np.ufunc, x: Array, axes: Ints, keep: bool, _: Any = None) -> Any:
+    if not are_short(x, axes):
+        return ufunc.reduce(x, axes, keepdims=keep)
+    best = ufunc.reduce(np.ascontiguousarray(in_front(x, axes)), tuple(range(len(axes))))
+    return np.expand_dims(best, axes) if keep else best
+
+
+def _largest(x: Array, axis: int) -> Any:
+    if are_short(x, (axis,)):
+        return extreme(np.maximum, x, (axis,), True)
+    return np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+
+
+def row_sums(x: Array, axis: int) -> Any:
+    """With the axis kept. einsum() is quicker on short rows, and less exact on long ones."""
+    if x.size >= LARGE and axis == x.ndim - 1 and x.shape[axis] <= 512:
+        return np.einsum("...i->...", x)[..., None]
+    return np.add.reduce(x, axis, keepdims=True)
+
+
+def softmax(x: Array, axis: int) -> Any:
+    x = floating(x)
+    result = np.empty_like(x, widened(x.dtype).type)
+    for along, (part, out) in blocks(axis, _wide(x), result):
+        np.exp(np.subtract(part, _largest(part, along), out), out)
+        out /= row_sums(out, along)
+    return result.astype(x.dtype.type, copy=False)
+
+
+def log_softmax(x: Array, axis: int) -> Any:
+    x = floating(x)
+    result = np.empty_like(x, widened(x.dtype).type)
+    for along, (part, out) in blocks(axis, _wide(x), result) if x.size else ():
+        np.subtract(part, _largest(part, along), out)
+        out -= np.log(row_sums(np.exp(out), along))
+    return result.astype(x.dtype.type, copy=False)
+
+
+def log_sum_exp(x: Array, axes: Ints, keep: bool, _: Ints) -> Any:
+    x = floating(x)
+    shift = np.maximum.reduce(_wide(x).real, axes, keepdims=True, initial=-np.inf)
+    shift = np.where(np.isfinite(shift), shift, 0)
+    with np.errstate(divide="ignore", over="ignore"):  # only where the answer is infinite
+        result = np.log(np.add.reduce(np.exp(x - shift), axes, keepdims=True)) + shift
+    return np.asarray(result if keep else result.squeeze(axes), x.dtype.type)
+
+
+def variance(x: Array, axes: Ints, keep: Any, unbiased: bool) -> Any:
+    result = _wide(x).var(axes, ddof=unbiased, keepdims=keep)
+    return result.astype(np.float16) if x.dtype.char == "e" else result
+
+
+def deviation(x: Array, axes: Ints, keep: bool, unbiased: bool) -> Any:
+    result = np.sqrt(variance(_wide(x), axes, keep, unbiased))
+    return result.astype(np.float16) if x.dtype.char == "e" else result

@@ -1,4 +1,4 @@
-"""The ops as methods and operators of Tensor."""
+"""The operators of Tensor, and those of its methods that are not functions of the package."""
 
 # Each self is a Tensor, which mypy cannot know of a mixin.
 # mypy: disable-error-code="misc"
@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .. import _native
-from .._convert import PYTHON_SCALARS, as_index, as_operand
+from .._convert import PYTHON_SCALARS, as_operand
 from .._graph import _inplace
 from .._layout import values_of
 from .._native import TensorBase
-from . import _math, _random, _reductions, _shapes
+from . import _contraction, _math, _shapes
 from . import _rules as rules
+from ._public import TableMethods
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
@@ -35,10 +36,12 @@ def operate(op: _native.Op, tensor: Tensor, other: Any, reflected: bool = False)
     return op(other, tensor) if reflected else op(tensor, other)
 
 
-class OpMethods:
+class OpMethods(TableMethods):
     """A base of Tensor, and of nothing else."""
 
     __slots__ = ()
+
+    grad: Tensor | None
 
     @property
     def T(self: Tensor) -> Tensor:
@@ -49,43 +52,22 @@ class OpMethods:
         """A copy, through which gradients flow."""
         return rules.CLONE(self)
 
-    add = _math.add
-    subtract = _math.subtract
-    multiply = _math.multiply
-    divide = _math.divide
-    pow = _math.pow
-    matmul = _math.matmul
-    maximum = _math.maximum
-    minimum = _math.minimum
-    exp = _math.exp
-    log = _math.log
-    sqrt = _math.sqrt
-    square = _math.square
-    abs = _math.abs
-    sin = _math.sin
-    cos = _math.cos
-    tanh = _math.tanh
-    sigmoid = _math.sigmoid
-    relu = _math.relu
-    clip = _math.clip
-    where = _math.where
-    cast = _math.cast
-    equal_all = _math.equal_all
-    allclose = _math.allclose
+    def set_value(self: Tensor, value: Any) -> None:
+        """Overwrite the elements with others of the same shape. Nothing is recorded."""
+        shape = value.shape if isinstance(value, TensorBase) else np.shape(value)
+        if shape != self.shape:
+            raise ValueError(f"set_value() needs the shape {self.shape}, not {shape}")
+        _native.call_with_grad(False, _inplace.copy_, self, value)
+
+    def clear_gradient(self: Tensor, set_to_zero: bool = False) -> None:
+        """The same as ``clear_grad()``. With ``set_to_zero``, a gradient is replaced by zeros."""
+        grad = self.grad
+        if grad is None or not set_to_zero:
+            self.grad = None
+        else:
+            self.grad = _native.call_with_grad(False, grad.clone).zero_()
+
     astype = _math.cast
-    sum = _reductions.sum
-    mean = _reductions.mean
-    max = _reductions.max
-    min = _reductions.min
-    argmax = _reductions.argmax
-    softmax = _reductions.softmax
-    log_softmax = _reductions.log_softmax
-    cross_entropy = _reductions.cross_entropy
-    reshape = _shapes.reshape
-    flatten = _shapes.flatten
-    transpose = _shapes.transpose
-    split = _shapes.split
-    dropout = _random.dropout
     add_ = _inplace.add_
     subtract_ = _inplace.subtract_
     multiply_ = _inplace.multiply_
@@ -155,10 +137,14 @@ class OpMethods:
         return operate(rules.GREATER_EQUAL, self, other)
 
     def __matmul__(self: Tensor, other: Any) -> Tensor:
-        return _math.matmul(self, other) if isinstance(other, _ARRAY_LIKE) else NotImplemented
+        return (
+            _contraction.matmul(self, other) if isinstance(other, _ARRAY_LIKE) else NotImplemented
+        )
 
     def __rmatmul__(self: Tensor, other: Any) -> Tensor:
-        return _math.matmul(other, self) if isinstance(other, _ARRAY_LIKE) else NotImplemented
+        return (
+            _contraction.matmul(other, self) if isinstance(other, _ARRAY_LIKE) else NotImplemented
+        )
 
     def __neg__(self: Tensor) -> Tensor:
         return rules.NEGATIVE(self)
@@ -169,11 +155,10 @@ class OpMethods:
     def __invert__(self: Tensor) -> Tensor:
         return rules.INVERT(self)
 
-    __abs__ = _math.abs
+    def __abs__(self: Tensor) -> Tensor:
+        return rules.ABS(self)
 
-    def __getitem__(self: Tensor, index: Any) -> Tensor:
-        return rules.INDEX(self, as_index(index), self.shape)
-
+    __getitem__ = _shapes.get_item
     __setitem__ = _inplace.set_item
 
     def __iter__(self: Tensor) -> Iterator[Tensor]:

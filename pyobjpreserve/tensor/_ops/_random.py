@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._convert import as_integers, as_tensor, dtype_or_default
+from .._convert import as_dtype, as_integers, as_tensor, dtype_or_default
 from .._graph import _modes
 from .._native import adopt
 from ._rules import WHERE
+from ._table import public, public_function
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
@@ -45,6 +46,7 @@ _family = _Family(None)
 _own = _Stream()
 
 
+@public_function
 def seed(value: int) -> None:
     """Restart this thread's random draws, and those of threads that never call ``seed``.
 
@@ -76,6 +78,24 @@ def move_to(start: Any) -> None:
     _generator().bit_generator.state = start
 
 
+@public_function
+def get_rng_state() -> dict[str, Any]:
+    """Where this thread's random stream stands, as plain data that can be pickled."""
+    return dict(position())
+
+
+@public_function
+def set_rng_state(state: dict[str, Any]) -> None:
+    """Make this thread draw on from a ``get_rng_state()``, whatever other threads seed later."""
+    bits = np.random.PCG64(0)
+    try:
+        bits.state = state  # type: ignore[assignment]
+    except (TypeError, ValueError, KeyError, OverflowError) as error:
+        kind = ValueError if isinstance(state, dict) else TypeError
+        raise kind(f"set_rng_state() needs what get_rng_state() gave, not {state!r:.80}") from error
+    _own.generator, _own.follows = np.random.Generator(bits), None
+
+
 class drawing_from:
     """Draw from a position, and leave the thread's own stream where it is.
 
@@ -101,12 +121,14 @@ def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtyp
     return as_integers(shape, "shape"), wanted, np.float32 if wanted.itemsize <= 4 else np.float64
 
 
+@public_function
 def randn(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
     """Draws from the standard normal distribution."""
     sizes, wanted, drawn = _form(shape, dtype)
     return adopt(_generator().standard_normal(sizes, drawn).astype(wanted, copy=False))
 
 
+@public_function
 def rand(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
     """Uniform draws from [0, 1)."""
     sizes, wanted, drawn = _form(shape, dtype)
@@ -116,6 +138,24 @@ def rand(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
     return adopt(values)
 
 
+@public_function
+def randint(
+    low: int = 0,
+    high: int | None = None,
+    shape: int | Iterable[int] = (1,),
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Uniform integers from [low, high), or from [0, low) with no ``high``; int64 by default."""
+    start, end = map(operator.index, (0, low) if high is None else (low, high))
+    wanted = as_dtype("int64" if dtype is None else dtype)
+    if wanted.kind not in "iu":
+        raise TypeError(f"randint() needs an integer dtype, not {wanted}")
+    if start >= end:
+        raise ValueError(f"randint() has nothing to draw from [{start}, {end})")
+    return adopt(_generator().integers(start, end, as_integers(shape, "shape"), wanted))
+
+
+@public
 def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
     """Zero each element with probability ``p``, and scale the rest to keep the mean."""
     tensor = as_tensor(x)

@@ -1,71 +1,36 @@
-"""Ops along axes: reductions, softmax and the loss built on it."""
+"""Functions along axes that are more than an entry in the table of ops."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from .._convert import Axes, as_axes, as_axis, as_tensor
+from .._convert import as_axis, as_dtype, as_tensor
 from .._layout import values_of
-from .._native import Op, adopt
+from .._native import adopt
 from . import _rules as rules
+from ._table import public
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
 
 
-def _flag(keepdim: Any) -> bool:
-    if not isinstance(keepdim, (int, np.bool, np.integer)):  # Paddle's sum has a dtype there
-        raise TypeError(f"keepdim must be True or False, not {keepdim!r}")
-    return bool(keepdim)
-
-
-def _reduce(op: Op, x: Any, axis: Axes, keepdim: bool) -> Tensor:
+@public
+def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    """The running sums along an axis, or of the flattened tensor, after a cast to ``dtype``."""
     tensor = as_tensor(x)
-    shape = tensor.shape
-    return op(tensor, as_axes(axis, len(shape)), _flag(keepdim), shape)
+    if axis is None or tensor.ndim == 0:
+        tensor = tensor.flatten()
+    along = as_axis(axis or 0, tensor.ndim)
+    if dtype is None:
+        return rules.CUMSUM(tensor, along, False)
+    sums = rules.CUMSUM(tensor.cast(dtype), along, False)
+    return sums if sums.dtype == as_dtype(dtype) else sums.cast(dtype)
 
 
-def sum(x: Any, axis: Axes = None, keepdim: bool = False) -> Tensor:
-    """The sum over some axes, or all."""
-    return _reduce(rules.SUM, x, axis, keepdim)
-
-
-def mean(x: Any, axis: Axes = None, keepdim: bool = False) -> Tensor:
-    """The mean over some axes, or all."""
-    return _reduce(rules.MEAN, x, axis, keepdim)
-
-
-def max(x: Any, axis: Axes = None, keepdim: bool = False) -> Tensor:
-    """The largest element over some axes, or all. Ties share the gradient."""
-    return _reduce(rules.MAX, x, axis, keepdim)
-
-
-def min(x: Any, axis: Axes = None, keepdim: bool = False) -> Tensor:
-    """The smallest element over some axes, or all. Ties share the gradient."""
-    return _reduce(rules.MIN, x, axis, keepdim)
-
-
-def argmax(x: Any, axis: int | None = None, keepdim: bool = False) -> Tensor:
-    """The position of the first largest element along an axis, or in the flattened tensor."""
-    tensor = as_tensor(x)
-    along = None if axis is None else as_axis(axis, tensor.ndim)
-    return rules.ARGMAX(tensor, along, _flag(keepdim))
-
-
-def softmax(x: Any, axis: int = -1) -> Tensor:
-    """``exp(x)``, scaled to sum to one along an axis."""
-    tensor = as_tensor(x)
-    return rules.SOFTMAX(tensor, as_axis(axis, tensor.ndim))
-
-
-def log_softmax(x: Any, axis: int = -1) -> Tensor:
-    """``log(softmax(x))``, without underflow."""
-    tensor = as_tensor(x)
-    return rules.LOG_SOFTMAX(tensor, as_axis(axis, tensor.ndim))
-
-
+@public
 def cross_entropy(
     input: Any,
     label: Any,
@@ -84,7 +49,7 @@ def cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     logits, labels = as_tensor(input), as_tensor(label)
     axis = as_axis(axis, logits.ndim)
-    log_p = log_softmax(logits, axis)
+    log_p = rules.LOG_SOFTMAX(logits, axis)
     if labels.dtype.kind == "f" if soft_label is None else soft_label:
         if labels.shape != logits.shape:
             raise ValueError(
@@ -92,22 +57,27 @@ def cross_entropy(
                 f"{labels.shape}; class numbers need an integer dtype"
             )
         impossible = (labels == 0) & (log_p == -np.inf)
-        losses = -sum(labels * rules.WHERE(impossible, 0, log_p), axis)
+        losses = -(labels * rules.WHERE(impossible, 0, log_p)).sum(axis)
         counted = losses.size
     else:
-        chosen = _one_hot(values_of(labels), logits.shape, axis, ignore_index)
-        losses = -sum(rules.WHERE(adopt(chosen), log_p, 0), axis, labels.ndim == logits.ndim)
-        counted = int(np.count_nonzero(chosen))
+        numbers, used = _class_numbers(values_of(labels), logits.shape, axis, ignore_index)
+        counted = int(np.count_nonzero(used))
+        if logits.shape[axis]:
+            log_p = rules.TAKE_ALONG(log_p, numbers, axis, logits.shape)
+        if counted < used.size:
+            log_p = rules.WHERE(adopt(used), log_p, 0)
+        losses = -log_p.sum(axis, labels.ndim == logits.ndim)
     if reduction == "none":
         return losses
     if reduction == "sum":
-        return sum(losses)
+        return losses.sum()
     if losses.dtype == np.float16:  # which may hold neither the sum nor the count
-        return rules.CAST(sum(rules.CAST(losses, np.dtype("f4"))) / (counted or 1), losses.dtype)
-    return sum(losses) / (counted or 1)
+        return (losses.cast("float32").sum() / (counted or 1)).cast(losses.dtype)
+    return losses.sum() / (counted or 1)
 
 
-def _one_hot(labels: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> Any:
+def _class_numbers(labels: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> Any:
+    """Indexes along the axis, and which of them count."""
     if labels.dtype.kind not in "iu":
         raise TypeError(f"class numbers need an integer dtype, not {labels.dtype}")
     before, classes, after = shape[:axis], shape[axis], shape[axis + 1 :]
@@ -120,4 +90,4 @@ def _one_hot(labels: Any, shape: tuple[int, ...], axis: int, ignore_index: int) 
     wrong = counted & ((labels < 0) | (labels >= classes))
     if wrong.any():
         raise ValueError(f"label {labels[wrong][0]} is not one of the {classes} classes")
-    return counted & (labels == np.arange(classes).reshape((classes, *[1] * len(after))))
+    return np.where(counted, labels, 0).astype(np.intp), counted

@@ -1,0 +1,100 @@
+"""The kernels that only large arrays reach, against the plain rules and plain NumPy."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import pyobjpreserve.tensor as pt
+
+pytestmark = pytest.mark.iterations(1)
+
+SHAPE = (70, 64, 16)  # more than one block of rows, and not a whole number of them
+IDS = np.random.default_rng(0).geometric(0.1, (9, 40)) % 140 - 70  # with long runs of repeats
+MASK = np.random.default_rng(1).random(SHAPE) < 0.5
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+CASES = {
+    "cube": (lambda x: x**3, lambda x: x**3),
+    "powers": (lambda x: x**2 + x**4.0 + x**1 + x**0, lambda x: x**2 + x**4 + x + 1),
+    "root": (lambda x: (abs(x) + 1) ** 0.5, lambda x: (abs(x) + 1) ** 0.5),
+    "relu": (pt.relu, lambda x: np.maximum(x, 0)),
+    "tanh": (pt.tanh, np.tanh),
+    "sigmoid": (pt.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "where": (lambda x: pt.where(MASK, x, -x), lambda x: np.where(MASK, x, -x)),
+    "arithmetic": (lambda x: -(x * x - x / 3) * 2 / (x * x + 1),) * 2,
+    "softmax": (pt.softmax, lambda x: softmax(x, -1)),
+    "softmax-middle": (lambda x: x.softmax(1), lambda x: softmax(x, 1)),
+    "log_softmax": (pt.log_softmax, lambda x: np.log(softmax(x, -1))),
+    "log_softmax-first": (lambda x: x.log_softmax(0), lambda x: np.log(softmax(x, 0))),
+    "max": (lambda x: x.max(-1, True), lambda x: x.max(-1, keepdims=True)),
+    "pooling": (lambda x: x.reshape(35, 2, 512, 2).min((3, 1)),) * 2,
+    "ids": (lambda x: x[IDS],) * 2,
+    "weights": (lambda x: x @ x.reshape(-1, 16)[:300].T / 9,) * 2,
+    "weights-first": (lambda x: x.reshape(16, -1)[:, :300].T @ x.reshape(70, 16, 64) / 9,) * 2,
+}
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["<f4", "<f8", ">f4"])
+@pytest.mark.parametrize("name", CASES)
+def test_value_and_gradient(name, dtype, order):
+    ours, numpy = CASES[name]
+    rng = np.random.default_rng(2)
+    data = np.array(rng.standard_normal(SHAPE).round(1), dtype, order=order)  # with ties and zeros
+    before = data.copy()
+    x, exact = pt.from_numpy(data), pt.to_tensor(data, "float64", stop_gradient=False)
+    x.stop_gradient = False
+    y = ours(x)
+    close = {"rtol": np.finfo(dtype).eps * 200, "atol": np.finfo(dtype).eps * 2000}
+    assert y.dtype == x.dtype
+    np.testing.assert_allclose(y.numpy(), numpy(data.astype("f8")), **close)
+
+    seed = pt.to_tensor(rng.standard_normal(y.shape), y.dtype)
+    kept = seed.numpy(), y.numpy()
+    (expected,) = pt.grad(ours(exact), exact, seed, create_graph=True)  # by the rules, on tensors
+    y.backward(seed, retain_graph=True)
+    np.testing.assert_allclose(x.grad.numpy(), expected.numpy(), **close)
+    # Here the op gets a gradient that nothing else holds.
+    np.testing.assert_allclose(pt.grad(y * seed, x)[0].numpy(), expected.numpy(), **close)
+    for found, wanted in zip((seed.numpy(), y.numpy(), data), (*kept, before), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+def test_what_is_masked_out_gets_zero_even_from_an_infinite_gradient():
+    x = pt.to_tensor(np.where(MASK, 1, -1), "float32", stop_gradient=False)
+    for y in (pt.relu(x), pt.where(MASK, x, 0.0), pt.where(~MASK, 0.0, x)):
+        (grad,) = pt.grad(y, x, np.full(SHAPE, np.inf))
+        np.testing.assert_array_equal(grad.numpy(), np.where(MASK, np.inf, 0))
+
+
+def test_nan_and_huge_values():
+    x = pt.to_tensor(np.tile([1, np.nan, -1e30, 1e30], (2000, 1)), "float32", stop_gradient=False)
+    np.testing.assert_array_equal(x.relu()[-1].numpy(), np.float32([1, np.nan, 0, 1e30]))
+    np.testing.assert_array_equal(x.sigmoid()[-1, 1:].numpy(), [np.nan, 0, 1])
+    assert pt.grad(x.max(1), x)[0][-1].tolist() == [0, 1, 0, 0]
+
+
+def test_a_float16_product_adds_up_in_float32():
+    x = pt.to_tensor(np.ones((3, 4096)), "float16", stop_gradient=False)
+    y = x @ x.T
+    assert (y.dtype, y[0, 0].item(), pt.grad(y, x)[0][0, 0].item()) == (pt.float16, 4096, 6)
+
+
+@pytest.mark.thread_unsafe(reason="tracemalloc counts the whole process")
+@pytest.mark.parametrize(
+    "use", [lambda x, w: x @ w, lambda x, w: x @ w.T, lambda x, w: w @ x.reshape(16, 256, 1)]
+)
+def test_a_batch_does_not_multiply_the_memory_of_a_weights_gradient(use):
+    x, w = pt.ones([16, 1, 256]), pt.ones([256, 256])
+    w.stop_gradient = False
+    loss = use(x, w).sum()
+    tracemalloc.start()
+    loss.backward()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * w.storage().nbytes and w.grad[0, 0].item() == 16
