@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import chart, guards, memory, objects, peers, pipeline, scaling, tensors
+from . import chart, guards, memory, models, objects, peers, pipeline, scaling, tensors
 from .measure import FULL, HEADING, QUICK
 
 # The collector goes first: PyTorch would add to its heap.
@@ -16,6 +16,7 @@ TABLES = {
     "collector": objects.run_collector,
     "objects": objects.run,
     "tensors": tensors.run,
+    "models": models.run,
     "guards": guards.run,
     "scaling": scaling.run,
     "memory": memory.run,

@@ -91,7 +91,9 @@ def test_a_module_built_for_a_later_version_is_refused(build_module, tmp_path):
 
 def test_the_reference_has_the_rules_of_every_function():
     rows = re.findall(r"^\| `[^|`]*\bpobj_(\w+)\(.*?` \|(.*)\|$", REFERENCE.read_text(), re.M)
-    assert sorted(name for name, _ in rows) == sorted(["import", "get_table", "use_table", *dict(table(CURRENT))])
+    assert sorted(name for name, _ in rows) == sorted(
+        ["import", "get_table", "use_table", *dict(table(CURRENT))]
+    )
     for name, cells in rows:
         meaning, ownership, threads = map(str.strip, cells.split("|"))
         assert meaning and ownership, name

@@ -39,7 +39,7 @@ def operate(op: _native.Op, tensor: Tensor, other: Any, reflected: bool = False)
 class OpMethods(TableMethods):
     """A base of Tensor, and of nothing else."""
 
-    __slots__ = ()
+    __slots__: tuple[str, ...] = ()
 
     grad: Tensor | None
 
