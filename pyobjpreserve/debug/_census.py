@@ -1,16 +1,16 @@
 """Counting the live native objects. Nothing here gives an object a wrapper."""
 
-import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .. import _runtime
+from .._locks import Lock
 from ._names import class_name
 from ._sites import describe_site
 
 # A census holds every object for a moment, which a second one would count as references from C.
-_lock = threading.RLock()
+_lock = Lock()
 
 
 class Record(NamedTuple):
@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
 
 def take_census(*, edges: bool = False, since: int = 0) -> list[Record]:
-    with _lock:
+    with _lock():
         return list(map(Record._make, _runtime.census(edges, since)))
 
 

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 
 from .. import _runtime
+from .._locks import Lock
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-_lock = threading.RLock()
+_lock = Lock()
 _users = 0
 
 
@@ -17,13 +17,13 @@ _users = 0
 def tracking() -> Iterator[None]:
     """Record the line that makes each new object, on every thread. Blocks may nest and overlap."""
     global _users
-    with _lock:
+    with _lock():
         _runtime.track(PACKAGE_FOLDER)
         _users += 1
     try:
         yield
     finally:
-        with _lock:
+        with _lock():
             _users -= 1
             if not _users:
                 _runtime.untrack()

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from numpy.typing import NDArray
 
+from .._locks import life
+
 if TYPE_CHECKING:
     from ..tensor import Tensor
 
@@ -44,6 +46,7 @@ class Link(abc.ABC):
         self.rank, self.size, self.timeout = rank, size, timeout
         self.fault: str | None = None
         self.interrupted = False
+        self._life = life()
 
     @abc.abstractmethod
     def all_gather(self, group: Group, what: str, array: Array) -> list[Array]:
@@ -90,6 +93,10 @@ class Link(abc.ABC):
         return values
 
     def _check_usable(self) -> None:
+        if life() != self._life:
+            raise RuntimeError(
+                f"rank {self.rank} cannot communicate from a forked child, which has no other ranks"
+            )
         if self._any_failed():
             self._unwind()
         if self.fault is not None:

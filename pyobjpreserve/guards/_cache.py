@@ -8,12 +8,11 @@ one builds and the others find its entry and wait. No guard or builder runs unde
 from __future__ import annotations
 
 import itertools
-import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._locks import Life, Lock, life
 from ._arguments import Parameters
 from ._groups import CallGuard
 from ._guard import show
@@ -29,18 +28,23 @@ class CacheInfo(NamedTuple):
 
 
 class Entry:
-    __slots__ = ("built", "done", "guard", "thread", "used")
+    __slots__ = ("building", "built", "ended", "guard", "life", "thread", "used")
 
     def __init__(self, guard: CallGuard) -> None:
         self.guard = guard
         self.built: Built | None = None
-        self.done = threading.Event()
-        self.thread = threading.get_ident()
+        self.ended = False
+        self.building = threading.RLock()  # held until the build has ended, well or badly
+        self.building.acquire()
+        self.life, self.thread = life(), threading.get_ident()
         self.used = 0
 
+    def is_pending(self) -> bool:
+        """Whether its build is under way, on a thread that no fork or exit has stopped."""
+        return not self.ended and self.life == life()
 
-_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
-_waiting: dict[int, Entry] = {}  # by thread
+
+_waiting: dict[tuple[Life, int], Entry] = {}  # by thread
 
 
 class Cache:
@@ -48,7 +52,7 @@ class Cache:
         self.builder = builder
         self.parameters = parameters
         self.maxsize = maxsize
-        self.lock = threading.RLock()  # a finalizer that runs under it may call the function
+        self.lock = Lock()  # reentrant: a finalizer that runs under it may call the function
         self.entries: tuple[Entry, ...] = ()
         self.size = 0  # those that have been kept, not counting builds under way
         self.latest = 0  # the index to try first: only a hint
@@ -56,7 +60,10 @@ class Cache:
         self.clock = itertools.count()
         self.other_ticks = 0
         self.misses = 0
-        _caches.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that goes to another process by value starts there with nothing built."""
+        return Cache, (self.builder, self.parameters, self.maxsize)
 
     def get(self, values: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Built:
         guard = None
@@ -66,15 +73,20 @@ class Cache:
             if entry is None:
                 guard = guard or self.parameters.guard(values)
                 entry = Entry(guard)
-                if not self.replace(entries, (entry, *entries)):
-                    continue
                 try:
-                    return self.build(entry, values, args, kwargs)
+                    if self.replace(entries, (entry, *entries)):
+                        return self.build(entry, values, args, kwargs)
                 finally:
-                    self.finish(entry)
-            if entry.built is None:
+                    entry.ended = True  # with no call before these two, no interrupt skips them
+                    entry.building.release()
+                    if entry in self.entries:
+                        self.tidy()
+                continue
+            if entry.built is None and entry.is_pending():
                 self.wait(entry)
-            if entry.built is not None:
+            if entry.built is None:
+                self.tidy()
+            else:
                 entry.used = next(self.clock)
                 return entry.built
 
@@ -90,7 +102,7 @@ class Cache:
 
     def replace(self, old: tuple[Entry, ...], new: tuple[Entry, ...], size: int = -1) -> bool:
         """The caller holds ``old``, so nothing is freed under the lock."""
-        with self.lock:
+        with self.lock():
             unchanged = self.entries is old
             if unchanged:
                 self.entries = new
@@ -100,7 +112,7 @@ class Cache:
     def build(
         self, entry: Entry, values: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Built:
-        with self.lock:
+        with self.lock():
             self.misses += 1
         built: Built = self.builder(*args, **kwargs)
         if not callable(built):
@@ -113,68 +125,55 @@ class Cache:
             entry.built = built
         return built
 
-    def finish(self, entry: Entry) -> None:
-        """Drop the entry if it failed, and those that are expired or too many; wake the waiters."""
-        try:
-            while True:
-                old = self.entries
-                ready, pending = [], []
-                for other in old:  # one look at each: other threads are finishing theirs
-                    if other.built is None:
-                        if other is not entry:
-                            pending.append(other)
-                    elif not other.guard._expired():
-                        ready.append(other)
-                ready.sort(key=lambda e: e.used, reverse=True)
-                del ready[self.maxsize :]
-                if self.replace(old, (*ready, *pending), len(ready)):
-                    return
-        finally:
-            entry.done.set()
+    def tidy(self) -> None:
+        """Drop the entries whose builds failed, and those that are expired or too many."""
+        while True:
+            old = self.entries
+            ready, pending = [], []
+            for entry in old:
+                if entry.built is None and entry.is_pending():
+                    pending.append(entry)
+                elif entry.built is not None and not entry.guard._expired():  # perhaps only just
+                    ready.append(entry)
+            ready.sort(key=lambda e: e.used, reverse=True)
+            del ready[self.maxsize :]
+            if self.replace(old, (*ready, *pending), len(ready)):
+                return
 
     def wait(self, entry: Entry) -> None:
-        me = threading.get_ident()
-        _waiting[me] = entry
+        me = life(), threading.get_ident()
         try:
+            _waiting[me] = entry
             ahead: Entry | None = entry
             for _ in range(len(_waiting)):
-                if ahead is None or ahead.done.is_set():
+                if ahead is None or ahead.ended:
                     break
-                thread = ahead.thread
+                thread = ahead.life, ahead.thread
                 if thread == me:
                     raise RecursionError(
                         f"{self.parameters.owner}() was called with the guards it is building for"
                     )
                 blocker = _waiting.get(thread)
-                ahead = None if ahead.done.is_set() else blocker
-            entry.done.wait()
+                ahead = None if ahead.ended else blocker
+            # In steps, since an interrupt can leave the lock with another waiter.
+            while not entry.ended:
+                if entry.building.acquire(timeout=0.1):
+                    entry.building.release()
         finally:
             _waiting.pop(me, None)
 
     def tick(self) -> int:
-        with self.lock:
+        with self.lock():
             self.other_ticks += 1
             return next(self.clock)
 
     def info(self) -> CacheInfo:
-        with self.lock:
+        with self.lock():
             hits, misses = self.tick() + 1 - self.other_ticks, self.misses
         return CacheInfo(hits, misses, self.maxsize, self.size)
 
     def clear(self) -> None:
-        with self.lock:
+        with self.lock():
             old, self.entries, self.size = self.entries, (), 0
             self.other_ticks, self.misses = next(self.clock) + 1, 0
         del old
-
-
-def _after_fork() -> None:
-    """The other threads are gone, and with them their locks and their builds."""
-    me = threading.get_ident()
-    _waiting.clear()
-    for cache in list(_caches):
-        cache.lock = threading.RLock()
-        cache.entries = tuple(e for e in cache.entries if e.built is not None or e.thread == me)
-
-
-os.register_at_fork(after_in_child=_after_fork)

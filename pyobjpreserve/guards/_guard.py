@@ -13,7 +13,7 @@ from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection
 from dataclasses import dataclass, fields, is_dataclass
 from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -57,6 +57,12 @@ class Guard(ABC):
     def explain(self, value: object) -> Miss | None:
         """The first reason why ``value`` misses, or None if it hits."""
         return self._explain(value, {}, "")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"<{self._name}: {self._expected()}>"

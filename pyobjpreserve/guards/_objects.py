@@ -8,6 +8,15 @@ from typing import Any
 from ._guard import Guard, Notes, as_count, one_line, show, show_type
 
 
+class ClassRef(weakref.ref[Any]):
+    """A weak reference to a class, which can be pickled."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClassRef, (self() or _Stranger,)
+
+
 class TypeMatchGuard(Guard):
     """The value's type is exactly ``type``, which the guard does not keep alive."""
 
@@ -16,7 +25,7 @@ class TypeMatchGuard(Guard):
     def __init__(self, type: type) -> None:
         if not inspect.isclass(type):
             raise TypeError(f"TypeMatchGuard needs a class, not {show(type)}")
-        self._type = weakref.ref(type)
+        self._type = ClassRef(type)
 
     def _match(self, value: Any, notes: Notes) -> bool:
         return type(value) is self._type()
@@ -76,6 +85,11 @@ class IdMatchGuard(Guard):
         except TypeError:
             self._weak, self._strong = None, obj
         self._label = _label(obj)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Whatever pickle makes of the object is the one to match."""
+        obj = self._strong if self._weak is None else self._weak()
+        return IdMatchGuard, (object() if self._expired() else obj,)
 
     def _match(self, value: Any, notes: Notes) -> bool:
         if self._weak is None:

@@ -2,6 +2,7 @@
 
 import array as arrays
 import dataclasses
+import functools
 import types
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -122,7 +123,23 @@ def anatomy_of(cls: type) -> Anatomy | None:
     for base in cls.__mro__:
         if anatomy := _BUILT_IN.get(base):
             return anatomy if base is cls else _plus(anatomy, object.__getstate__, ".__dict__")
-    code = getattr(cls.__eq__, "__code__", None)
-    if dataclasses.is_dataclass(cls) and code and code.co_filename == "<string>":  # generated
-        return _DATACLASS
-    return None
+    return _DATACLASS if _compares_its_fields(cls) else None
+
+
+def _compares_its_fields(cls: type) -> bool:
+    """Whether the class's ``==`` does just what ``dataclass`` would have generated."""
+    owner: Any = next(base for base in cls.__mro__ if "__eq__" in vars(base))
+    if not dataclasses.is_dataclass(owner):
+        return False
+    names = tuple(field.name for field in dataclasses.fields(owner) if field.compare)
+    return bool(_instructions(vars(owner)["__eq__"]) == _generated_eq(names))
+
+
+@functools.lru_cache(maxsize=256)
+def _generated_eq(names: tuple[str, ...]) -> Any:
+    return _instructions(dataclasses.make_dataclass("Model", names, init=False, repr=False).__eq__)
+
+
+def _instructions(function: Any) -> Any:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)

@@ -11,7 +11,6 @@ import dataclasses
 import enum
 import math
 import types
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 from ..tensor import Tensor
 from ._elements import differences, same_elements
 from ._guard import Guard, Miss, Notes, one_line, show, show_type
-from ._objects import IdMatchGuard
+from ._objects import ClassRef, IdMatchGuard
 from ._parts import BOXED, PICKLED, Anatomy, anatomy_of
 
 MAX_DEPTH = 100
@@ -245,7 +244,7 @@ class _Container(_Node):
     __slots__ = ("cls", "mortal", "shared", "text")
 
     def __init__(self, value: Any, guards: Iterable[Guard]) -> None:
-        self.cls = weakref.ref(type(value))
+        self.cls = ClassRef(type(value))
         self.shared = False
         self.text = show(value, levels=1)
         # The identities anywhere below, if they are few: a hint, for _expired.

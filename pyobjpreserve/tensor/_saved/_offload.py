@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
 import operator
 import os
 import tempfile
-import threading
 import weakref
 from collections import deque
 from typing import Any, Self
 
 import numpy as np
 
+from ..._locks import Lock, life
 from ..._object import counts
 from .. import _native
 from .._graph._modes import saved_tensors_hooks
@@ -21,6 +22,7 @@ from ._packing import ChangedInPlace, exact, this_pass
 
 _RETRIES = 8  # of each end of the storages that were in use, for each tensor saved
 _FILES_PER_DOUBLING = 16
+_WINDOW = 1 << 20  # bytes of a file that are mapped at a time
 _SLIVER = 16  # a tensor that is a smaller part of its storage is not worth a read of its own
 
 
@@ -32,22 +34,29 @@ class _File:
             self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.size = self.tenants = 0
-        self.writer = os.getpid()  # a forked child would append at the same offsets
+        self.writer = life()  # a forked child would append at the same offsets
 
     def append(self, data: memoryview) -> int:
         start, done = self.size, 0
+        os.lseek(self.descriptor, start, os.SEEK_SET)
         while done < len(data):
-            done += os.pwrite(self.descriptor, data[done:], start + done)
+            done += os.write(self.descriptor, data[done:])
         self.size += done
         self.tenants += 1
         return start
 
     def read(self, start: int, size: int) -> Storage:
+        """Through a map, since readers in any thread or child must leave the position alone."""
         data, done = np.empty(size, np.uint8), 0
+        if os.fstat(self.descriptor).st_size < start + size:
+            raise OSError("a file of offloaded tensors is shorter than what was written to it")
         while done < size:
-            count = os.preadv(self.descriptor, [data[done:].data], start + done)
-            if not count:
-                raise OSError("a file of offloaded tensors is shorter than what was written to it")
+            skip = (start + done) % mmap.ALLOCATIONGRANULARITY
+            count = min(size - done, _WINDOW)
+            window = mmap.mmap(
+                self.descriptor, skip + count, access=mmap.ACCESS_READ, offset=start + done - skip
+            )
+            data[done : done + count] = np.frombuffer(window, np.uint8, count, skip)
             done += count
         return _native.adopt(data).storage()
 
@@ -123,7 +132,7 @@ class _Store:
         if budget < 0:
             raise ValueError(f"budget_bytes must not be negative, and {budget} is")
         self.directory, self.budget = directory, budget
-        self.lock = threading.RLock()  # threads may share one offload_saved
+        self.lock = Lock()  # threads may share one offload_saved
         self.resident = 0
         self.freed: deque[int] = deque()  # finalizers run at any moment, so they only append
         self.known: weakref.WeakValueDictionary[tuple[int, int], _Saved]
@@ -133,6 +142,10 @@ class _Store:
         self.files: weakref.WeakSet[_File] = weakref.WeakSet()
         self.last_file: Any = lambda: None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has a budget of its own."""
+        return _Store, (self.directory, self.budget)
+
     def pack(self, tensor: Tensor) -> tuple[Tensor, _Saved | None]:
         form = tensor._alias()
         storage = form._peek_storage()
@@ -140,7 +153,7 @@ class _Store:
             return form, None
         key = id(storage), form.inplace_version
         form.release_data()
-        with self.lock:
+        with self.lock():
             saved = self.known.get(key)
             if saved is None or saved.place is not storage:
                 saved = self.known[key] = _Saved(storage, key[1], self.freed)
@@ -157,7 +170,7 @@ class _Store:
         return self.resident > limit
 
     def shrink(self, limit: int) -> None:
-        with self.lock:
+        with self.lock():
             while self.untried and self.untried[0]() is None:
                 self.untried.popleft()
             for end in (-1, 0):
@@ -187,7 +200,7 @@ class _Store:
         file = self.last_file()
         # Each storage gets a file until there are many; then they share, to spare descriptors.
         room = 1 << len(self.files) // _FILES_PER_DOUBLING
-        if file is None or file.tenants >= room or file.writer != os.getpid():
+        if file is None or file.tenants >= room or file.writer != life():
             file = self.new_file()
             self.files.add(file)
             self.last_file = weakref.ref(file)
