@@ -7,7 +7,7 @@ from typing import Any
 
 from pyobjpreserve.testing import race
 
-from . import workloads
+from . import models, workloads
 from .measure import Effort, Row, interleave
 from .objects import Node
 
@@ -51,12 +51,20 @@ def run(effort: Effort) -> Iterator[Row]:
         side.weights = parameters
         return side.train_step
 
+    block = models.Step(models.ours(), models.CASES[models.BLOCK])
+
+    def sharing_a_block() -> Callable[[], None]:
+        step = models.Step(models.ours(), models.CASES[models.BLOCK])
+        step.inputs[1:] = block.inputs[1:]
+        return step.accumulate
+
     cases: dict[str, tuple[Prepare, float | None]] = {
         "plain Python, as a control": (lambda: _count, None),
         "100 objects created": (lambda: _create, 1.8),
         "layer round trips": (lambda: workloads.ours().round_trip, 1.8),
         "the tanh chain": (lambda: workloads.ours().chain, 1.8),
         "three layers, shared parameters": (sharing, 1.6),
+        "the block, shared parameters": (sharing_a_block, 1.8),
     }
     for work, (prepare, target) in cases.items():
         # One thread runs on each CPU in turn: on a shared host, the two are often not equally fast.

@@ -31,7 +31,7 @@ int arrays_setup(void)
 
 PyArray_Descr *descr_of(int dtype) { return descrs[dtype >= POBJ_SWAPPED][dtype & ~POBJ_SWAPPED]; }
 
-static int dtype_of(PyArrayObject *array)
+int dtype_of(PyArrayObject *array)
 {
     int number = PyArray_TYPE(array),
         code = number >= 0 && number < NPY_NTYPES_LEGACY ? codes[number] : -1;
@@ -49,6 +49,20 @@ PyArrayObject *as_array(PyObject *value)
         Py_SETREF(value, PyErr_Format(PyExc_TypeError, "a tensor cannot have the dtype %S",
                                       PyArray_DESCR((PyArrayObject *)value)));
     return (PyArrayObject *)value;
+}
+
+bool is_exclusive(PyObject *value)
+{
+    PyArrayObject *array = (PyArrayObject *)value;
+    if (!PyArray_CheckExact(value) || !pobj_unstable->is_unique(value) ||
+        !PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY))
+        return false;
+    PyObject *base = PyArray_BASE(array);
+    if (!base)
+        return PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA);
+    return PyArray_CheckExact(base) && pobj_unstable->is_unique(base) &&
+           PyArray_CHKFLAGS((PyArrayObject *)base, NPY_ARRAY_OWNDATA) &&
+           PyArray_NBYTES((PyArrayObject *)base) == PyArray_NBYTES(array);
 }
 
 bool array_fits(PyArrayObject *array, const pobj_geometry *geometry)

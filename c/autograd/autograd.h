@@ -51,11 +51,20 @@ int report_read(PyObject *tensor);
 
 /* ---- arrays.c ---- */
 
+typedef union {
+    pobj_geometry geometry;
+    char room[sizeof(pobj_geometry) + 2 * (POBJ_MAX_DIMS + 1) * sizeof(int64_t)];
+} geometry_buffer;
+
 int arrays_setup(void);
 /* Borrowed. */
 PyArray_Descr *descr_of(int dtype);
 /* Consumes a NumPy array or scalar, and gives an array. NULL passes through. */
 PyArrayObject *as_array(PyObject *value);
+/* -1 if a tensor cannot have the array's. */
+int dtype_of(PyArrayObject *array);
+/* Whether this is an array in C order, whose memory only the caller's one reference leads to. */
+bool is_exclusive(PyObject *value);
 /* Whether an array has the geometry's shape and dtype. */
 bool array_fits(PyArrayObject *array, const pobj_geometry *geometry);
 /* Fills in where the array lies in storage. The geometry has room for its axes. */
@@ -139,15 +148,18 @@ int origin_from_python(PyObject *value, origin *from);
 const pobj_geometry *geometry_at(origin from);
 void refill(pobj_tensor *tensor, pobj_storage *storage);
 
-/* ---- tensor_base.c, writes.c ---- */
+/* ---- tensor_base.c, storage.c, writes.c ---- */
 
 extern PyTypeObject TensorBase_Type;
-extern PyMethodDef tensor_functions[], write_functions[];
+extern PyMethodDef tensor_functions[], storage_functions[], write_functions[];
+extern PyBufferProcs tensor_buffer;
+PyObject *tensor_export(PyObject *self, PyObject *writable);
 int set_grad(PyObject *self, PyObject *value);
 
 /* ---- op.c ---- */
 
-enum { SOURCE_RESULT = -1, SOURCE_POSITION = -2, MAX_SOURCES = 8 };
+/* SOURCE_SPARE is the gradient itself if the rule may write over it, and otherwise None. */
+enum { SOURCE_RESULT = -1, SOURCE_POSITION = -2, SOURCE_SPARE = -3, MAX_SOURCES = 8 };
 
 /* One derivative rule: function(gradient, *sources), each an argument's position or a SOURCE. */
 typedef struct {

@@ -58,7 +58,8 @@ static int exec_module(PyObject *module)
         TensorBase_Type.tp_base = NodeBase_Type.tp_base = pobj_unstable->wrapper_type;
     ready = true;
     PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type, &Op_Type, &Sweep_Type};
-    PyMethodDef *groups[] = {policy_functions, mode_functions, tensor_functions, write_functions};
+    PyMethodDef *groups[] = {policy_functions, mode_functions, tensor_functions, storage_functions,
+                             write_functions};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0)
             return -1;

@@ -238,14 +238,19 @@ static PyObject *source_value(const sources *from, int source, uint32_t position
     return Py_NewRef(PyTuple_GET_ITEM(from->constants, source));
 }
 
-static PyObject *run_rule(const sources *from, uint32_t position, PyObject *gradient)
+static PyObject *run_rule(const sources *from, uint32_t position, PyObject *gradient, bool is_last)
 {
     const rule *derivative = rule_at(from->node->op, position);
     PyObject *args[1 + MAX_SOURCES] = {gradient};
     int made = 0;
-    while (made < derivative->count &&
-           (args[1 + made] = source_value(from, derivative->sources[made], position)))
-        made++;
+    for (; made < derivative->count; made++) {
+        int source = derivative->sources[made];
+        args[1 + made] = source == SOURCE_SPARE
+                             ? Py_NewRef(is_last && is_exclusive(gradient) ? gradient : Py_None)
+                             : source_value(from, source, position);
+        if (!args[1 + made])
+            break;
+    }
     PyObject *result = made == derivative->count
                            ? PyObject_Vectorcall(derivative->function, args, 1 + (size_t)made, NULL)
                            : NULL;
@@ -262,9 +267,12 @@ int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint3
     if (!(from.records = copy_saved(node, local, MAX_SAVED, &from.count, &from.constants)))
         return -1;
     int status = 0;
-    for (uint32_t i = 0; i < node->input_count && status == 0; i++)
+    uint32_t end = node->input_count;
+    while (end && edges[end - 1] == NO_VERTEX)
+        end--;
+    for (uint32_t i = 0; i < end && status == 0; i++)
         if (edges[i] != NO_VERTEX &&
-            !(grads[i] = run_rule(&from, node->inputs[i].position, gradient)))
+            !(grads[i] = run_rule(&from, node->inputs[i].position, gradient, i + 1 == end)))
             status = -1;
     /* Again, for a write that began on another thread while the rules were reading. */
     for (uint32_t i = 0; i < from.count && status == 0; i++) {

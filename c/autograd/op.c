@@ -248,7 +248,7 @@ static int parse_rule(PyObject *spec, rule *parsed)
         goto invalid;
     for (; parsed->count < PyTuple_GET_SIZE(sources); parsed->count++) {
         int source = PyLong_AsInt(PyTuple_GET_ITEM(sources, parsed->count));
-        if (PyErr_Occurred() || source < SOURCE_POSITION || source >= 64)
+        if (PyErr_Occurred() || source < SOURCE_SPARE || source >= 64)
             goto invalid;
         parsed->sources[parsed->count] = source;
     }

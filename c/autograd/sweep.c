@@ -46,12 +46,6 @@ static void close_sweep(Sweep *sweep)
     sweep->roots = NULL;
 }
 
-static bool is_exclusive(PyObject *value)
-{
-    return PyArray_CheckExact(value) && pobj_unstable->is_unique(value) &&
-           PyArray_CHKFLAGS((PyArrayObject *)value, NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY);
-}
-
 /* Consumes a gradient, and gives one of the shape, dtype and kind that belongs at `to`. */
 static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
 {
@@ -303,7 +297,8 @@ static PyObject *alone(PyObject *(*step)(Sweep *, PyObject *), PyObject *self, P
 #define ALONE(step)                                                                                \
     static PyObject *sweep_##step(PyObject *self, PyObject *arg) { return alone(step, self, arg); }
 ALONE(take)
-ALONE(run) ALONE(give) ALONE(seed) ALONE(reaches) ALONE(finish)
+ALONE(run)
+ALONE(give) ALONE(seed) ALONE(reaches) ALONE(finish)
 
     static PyObject *sweep_next(PyObject *self)
 {

@@ -43,7 +43,7 @@ static PyObject *tensor_array(PyObject *self, PyObject *Py_UNUSED(ignored))
     return report_read(self) < 0 ? NULL : array_of_tensor(self);
 }
 
-static PyObject *tensor_export(PyObject *self, PyObject *writable)
+PyObject *tensor_export(PyObject *self, PyObject *writable)
 {
     snapshot shot;
     if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
@@ -110,11 +110,6 @@ static PyObject *tensor_check_history(PyObject *self, PyObject *Py_UNUSED(ignore
     drop_snapshot(&shot);
     Py_RETURN_NONE;
 }
-
-typedef union {
-    pobj_geometry geometry;
-    char room[sizeof(pobj_geometry) + 2 * (POBJ_MAX_DIMS + 1) * sizeof(int64_t)];
-} geometry_buffer;
 
 static PyObject *tensor_alias(PyObject *self, PyObject *args)
 {
@@ -274,6 +269,7 @@ PyTypeObject TensorBase_Type = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = tensor_methods,
     .tp_getset = tensor_getset,
+    .tp_as_buffer = &tensor_buffer,
 };
 
 static PyObject *adopt(PyObject *Py_UNUSED(module), PyObject *value)
@@ -282,38 +278,6 @@ static PyObject *adopt(PyObject *Py_UNUSED(module), PyObject *value)
     PyObject *tensor = array ? finish_tensor(new_result(array, NULL, 0, true)) : NULL;
     Py_XDECREF(array);
     return tensor;
-}
-
-static PyObject *adopt_view(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
-{
-    if (!check_count("adopt_view", count, 2))
-        return NULL;
-    snapshot source = {.storage =
-                           (pobj_storage *)pobj_borrow_as(args[1], pobj_unstable->storage_type),
-                       .detached = true};
-    PyArrayObject *array = source.storage ? as_array(Py_NewRef(args[0])) : NULL;
-    PyObject *tensor = array ? finish_tensor(new_result(array, &source, 1, false)) : NULL;
-    Py_XDECREF(array);
-    return tensor;
-}
-
-static PyObject *storage_facts(PyObject *Py_UNUSED(module), PyObject *value)
-{
-    pobj_storage *storage = (pobj_storage *)pobj_borrow_as(value, pobj_unstable->storage_type);
-    return storage ? Py_BuildValue("NnI", PyLong_FromVoidPtr(storage->data),
-                                   (Py_ssize_t)storage->nbytes, atomic_load(&storage->version))
-                   : NULL;
-}
-
-static PyObject *storage_bytes(PyObject *Py_UNUSED(module), PyObject *value)
-{
-    pobj_storage *storage = (pobj_storage *)pobj_borrow_as(value, pobj_unstable->storage_type);
-    if (!storage)
-        return NULL;
-    geometry_buffer flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
-    memcpy(flat.room + sizeof flat.geometry, (int64_t[]){(int64_t)storage->nbytes, 1},
-           2 * sizeof(int64_t));
-    return export_array(storage, &flat.geometry, false);
 }
 
 static PyObject *made_since(PyObject *Py_UNUSED(module), PyObject *args)
@@ -336,9 +300,6 @@ static PyObject *next_serial(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ig
 
 PyMethodDef tensor_functions[] = {
     {"adopt", adopt, METH_O, NULL},
-    {"adopt_view", AS_METHOD(adopt_view), METH_FASTCALL, NULL},
-    {"storage_facts", storage_facts, METH_O, NULL},
-    {"storage_bytes", storage_bytes, METH_O, NULL},
     {"made_since", made_since, METH_VARARGS, NULL},
     {"next_serial", next_serial, METH_NOARGS, NULL},
     {0},

@@ -20,7 +20,7 @@ type Axes = int | Iterable[int] | None
 
 # Exactly these: NumPy lets them take the other operand's dtype, unlike its own scalars.
 PYTHON_SCALARS = constant(frozenset({bool, int, float, complex}))
-_MAX_DIMS = 64
+MAX_DIMS = 64
 _NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 
 
@@ -69,11 +69,11 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
 
 def _check_depth(data: Any) -> None:
     """NumPy would take for ever to refuse a list that contains itself twice."""
-    for _ in range(_MAX_DIMS + 1):
+    for _ in range(MAX_DIMS + 1):
         if not isinstance(data, (list, tuple)) or not data:
             return
         data = data[0]
-    raise ValueError(f"the lists are nested more than {_MAX_DIMS} deep")
+    raise ValueError(f"the lists are nested more than {MAX_DIMS} deep")
 
 
 def _is_plain_python(data: Any, depth: int) -> bool:

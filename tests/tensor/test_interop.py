@@ -51,7 +51,7 @@ def test_numpy_functions_that_call_methods_work():
 def test_an_exported_array_cannot_reach_the_storage():
     x = pt.arange(4)
     view = np.asarray(x)
-    assert view.base is x.storage()
+    assert view.base.obj.base is x.storage()
     with pytest.raises(ValueError, match="WRITEABLE"):
         view.flags.writeable = True
     assert np.asarray(x, "float64").tolist() == [0, 1, 2, 3]

@@ -98,3 +98,30 @@ def test_a_batch_does_not_multiply_the_memory_of_a_weights_gradient(use):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2.5 * w.storage().nbytes and w.grad[0, 0].item() == 16
+
+
+@pytest.mark.parametrize("length", [16, 200, 512, 1300])
+def test_softmax_of_rows_far_from_zero(length):
+    offsets = np.resize([0, -1e4, 95, -95, -20, 60, 1e4], 300)[:, None]
+    data = (np.random.default_rng(0).standard_normal((300, length)) * 4 + offsets).astype("f4")
+    data[::2, 1::3] = -np.inf
+    expected = softmax(data.astype("f8") - offsets, 1)
+    np.testing.assert_allclose(pt.softmax(data).numpy(), expected, rtol=1e-5)
+    np.testing.assert_allclose(pt.log_softmax(data).exp().numpy(), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.reshape(-1), lambda t: t.T.T])
+def test_a_gradient_that_something_else_holds_is_never_written_over(view):
+    x, y = (pt.to_tensor(np.full((3, 2), v), stop_gradient=False) for v in (2.0, 3.0))
+    left, right, seen = view(x * 5), view(y * x), []
+    total = left + right  # gives both the same array
+    watched = total * 2
+    watched.register_hook(seen.append)
+    seed = pt.ones_like(watched)
+    (watched * 1).backward(seed)
+    assert [np.unique(t.numpy()).tolist() for t in (x.grad, y.grad, *seen, seed)] == [
+        [16],
+        [4],
+        [1],
+        [1],
+    ]

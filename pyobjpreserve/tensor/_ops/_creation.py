@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._convert import as_array, as_dtype, as_integers, as_tensor, dtype_or_default
-from .._native import adopt, adopt_view
+from .._convert import MAX_DIMS, as_array, as_dtype, as_integers, as_tensor, dtype_or_default
+from .._native import adopt, adopt_view, tensor_at
 from .._storage import Storage
 from .._tensor import Tensor
 
@@ -31,9 +32,9 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
         raise TypeError(f"from_numpy() needs a NumPy array, not {type(array).__name__}")
     as_dtype(array.dtype)
     view = np.asarray(array).view()  # the user's array could be reshaped in place
-    base = view.base
-    while isinstance(base, np.ndarray):
-        base = base.base
+    base: object = view.base
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
     return adopt_view(view, base) if isinstance(base, Storage) else adopt(view)
 
 
@@ -47,6 +48,33 @@ def from_dlpack(source: Any) -> Tensor:
             f"from_dlpack() needs an object with __dlpack__, not {type(source).__name__}"
         )
     return from_numpy(np.from_dlpack(source))
+
+
+def from_storage(
+    storage: Storage,
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    strides: Iterable[int] | None = None,
+    offset: int = 0,
+) -> Tensor:
+    """A stopped tensor on that very storage. ``strides`` and ``offset`` count bytes."""
+    if not isinstance(storage, Storage):
+        raise TypeError(f"from_storage() needs a Storage, not {type(storage).__name__}")
+    as_dtype(dtype)
+    model, sizes, start = np.empty(0, dtype), as_integers(shape, "shape"), operator.index(offset)
+    steps = None if strides is None else as_integers(strides, "strides")
+    if steps is not None and len(steps) != len(sizes):
+        raise ValueError(f"the shape {sizes} needs {len(sizes)} strides, not {steps}")
+    if len(sizes) > MAX_DIMS or min(sizes, default=0) < 0:
+        raise ValueError(f"a shape has at most {MAX_DIMS} sizes, none negative, unlike {sizes}")
+    in_range = all(abs(number) < 1 << 63 for number in (*sizes, *(steps or ()), start))
+    tensor = tensor_at(storage, model, sizes, steps, start) if in_range else None
+    if tensor is None:
+        raise ValueError(
+            f"a {model.dtype} tensor of shape {sizes}, with strides {steps or 'in C order'} and "
+            f"offset {start}, is out of bounds for a storage of {storage.nbytes} bytes"
+        )
+    return tensor.detach()
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Tensor:

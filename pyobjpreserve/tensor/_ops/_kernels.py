@@ -15,7 +15,8 @@ type Array = NDArray[Any]
 type Ints = tuple[int, ...]
 
 LARGE = 1 << 12  # elements: below this, the number of NumPy calls is what costs
-_BLOCK = 1 << 16  # elements
+BLOCK = 1 << 16  # elements
+_RUN = 512  # elements: rows this long are worth a loop of their own
 _SHORT = 32  # NumPy takes as long to start on a row as to reduce about this many elements
 
 
@@ -44,12 +45,12 @@ def are_large_floats(first: Any, *others: Any) -> bool:
 def blocks(axis: int | None, *arrays: Array) -> Iterator[tuple[int, Sequence[Array]]]:
     """Matching parts of arrays of one shape, whole along ``axis``, and where that axis went."""
     first = arrays[0]
-    if first.size <= _BLOCK or not all(array.flags.c_contiguous for array in arrays):
+    if first.size <= BLOCK or not all(array.flags.c_contiguous for array in arrays):
         yield axis or 0, arrays
         return
     row = () if axis is None else first.shape[axis:]
     rows = [array.reshape(-1, *row) for array in arrays]
-    step = max(_BLOCK // math.prod(row), 1)
+    step = max(BLOCK // math.prod(row), 1)
     for start in range(0, len(rows[0]), step):
         yield 1, [array[start : start + step] for array in rows]
 
@@ -153,18 +154,40 @@ def _largest(x: Array, axis: int) -> Any:
 
 
 def row_sums(x: Array, axis: int) -> Any:
-    """With the axis kept. einsum() is quicker on short rows, and less exact on long ones."""
-    if x.size >= LARGE and axis == x.ndim - 1 and x.shape[axis] <= 512:
-        return np.einsum("...i->...", x)[..., None]
-    return np.add.reduce(x, axis, keepdims=True)
+    """With the axis kept. einsum() is quicker than a reduction, and as exact over a short run."""
+    if x.size < LARGE or axis != x.ndim - 1:
+        return np.add.reduce(x, axis, keepdims=True)
+    end = x.shape[axis] // _RUN * _RUN
+    sums = np.einsum("...i->...", x[..., end:])
+    if end:
+        sums += np.einsum("...i->...", x[..., :end].reshape(*x.shape[:-1], -1, _RUN)).sum(-1)
+    return sums[..., None]
+
+
+def _shifted_exp(x: Array, axis: int, out: Array) -> Any:
+    """Fills ``out`` with numbers in proportion to ``exp(x)``, and gives their sums."""
+    np.exp(np.subtract(x, _largest(x, axis), out), out)
+    return row_sums(out, axis)
+
+
+def _unshifted_exp(x: Array, out: Array) -> Any:
+    """The same for short rows. Finding their maxima takes longest, and most need no shift."""
+    with np.errstate(over="ignore", under="ignore"):
+        sums = row_sums(np.exp(x, out), x.ndim - 1)
+    safe = (sums[..., 0] > 2.0**-10) & (sums[..., 0] < 2.0**100)
+    if not safe.all():
+        rows = x[~safe]
+        sums[~safe] = _shifted_exp(rows, 1, rows)
+        out[~safe] = rows
+    return sums
 
 
 def softmax(x: Array, axis: int) -> Any:
     x = floating(x)
     result = np.empty_like(x, widened(x.dtype).type)
+    short = x.size >= LARGE and axis == x.ndim - 1 and x.shape[axis] <= _RUN and x.dtype.kind == "f"
     for along, (part, out) in blocks(axis, _wide(x), result):
-        np.exp(np.subtract(part, _largest(part, along), out), out)
-        out /= row_sums(out, along)
+        out /= _unshifted_exp(part, out) if short else _shifted_exp(part, along, out)
     return result.astype(x.dtype.type, copy=False)
 
 

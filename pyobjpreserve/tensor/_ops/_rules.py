@@ -4,7 +4,8 @@ An entry has a forward function on arrays, and its derivatives; ``_table.define`
 A derivative is a function of the output's gradient ``g`` and of whichever arguments it names;
 ``out`` is the op's result. Only what is named is saved. It must work on arrays, and on tensors for
 higher orders, so it uses operators and the ops of this table. It may return a broadcast shape or
-another dtype: the engine conforms every gradient.
+another dtype: the engine conforms every gradient. ``spare`` is ``g`` where that is an array which
+nothing else holds, so that the derivative may write over it, and otherwise None.
 """
 
 import math
@@ -84,11 +85,11 @@ def _if_less(g: Any, x: Any, y: Any) -> Any:
     return _if_greater(g, y, x)
 
 
-def _power_base(g: Any, x: Any, y: Any) -> Any:
+def _power_base(g: Any, x: Any, y: Any, spare: Any) -> Any:
     # The derivative of x**0 is 0 at x = 0 too, where the formula gives 0 * inf.
     if isinstance(y, (int, float)):
         if y and are_large_floats(g, x):
-            return _gradients.power(g, x, y)
+            return _gradients.power(g, x, y, spare)
         return g * (y * x ** (y - 1 if y else 0))
     y = y if y.dtype == g.dtype else CAST(y, g.dtype)
     return g * y * x ** WHERE(EQUAL(x, 0) * EQUAL(y, 0), 0, y - 1)
@@ -100,7 +101,9 @@ def _power_exponent(g: Any, x: Any, out: Any) -> Any:
     return g * out * LOG(x + (x == 0))  # 0**y does not change with y
 
 
-def _tanh(g: Any, out: Any) -> Any:
+def _tanh(g: Any, out: Any, spare: Any) -> Any:
+    if spare is not None and out.size > _kernels.BLOCK and are_large_floats(g, out):
+        return _gradients.tanh(g, out)
     if out.dtype is not g.dtype:  # from an unpack hook; the steps below would round g to it
         out = CAST(out, g.dtype)
     damping = out * out
@@ -109,23 +112,23 @@ def _tanh(g: Any, out: Any) -> Any:
     return np.subtract(g, damping, damping) if type(damping) is np.ndarray else g - damping
 
 
-def _sigmoid(g: Any, out: Any) -> Any:
-    return _gradients.sigmoid(g, out) if are_large_floats(g, out) else g * out * (1 - out)
+def _sigmoid(g: Any, out: Any, spare: Any) -> Any:
+    return _gradients.sigmoid(g, out, spare) if are_large_floats(g, out) else g * out * (1 - out)
 
 
-def _relu(g: Any, out: Any) -> Any:
-    return _gradients.relu(g, out) if are_large_floats(g, out) else WHERE(out > 0, g, 0)
+def _relu(g: Any, out: Any, spare: Any) -> Any:
+    return _gradients.relu(g, out, spare) if are_large_floats(g, out) else WHERE(out > 0, g, 0)
 
 
-def _softmax(g: Any, out: Any, axis: int) -> Any:
+def _softmax(g: Any, out: Any, axis: int, spare: Any) -> Any:
     if are_large_floats(g, out):
-        return _gradients.softmax(g, out, axis)
+        return _gradients.softmax(g, out, axis, spare)
     return out * (g - SUM(g * out, (axis,), True, g.shape))
 
 
-def _log_softmax(g: Any, out: Any, axis: int) -> Any:
+def _log_softmax(g: Any, out: Any, axis: int, spare: Any) -> Any:
     if are_large_floats(g, out):
-        return _gradients.log_softmax(g, out, axis)
+        return _gradients.log_softmax(g, out, axis, spare)
     return g - EXP(out) * SUM(g, (axis,), True, g.shape)
 
 
@@ -145,18 +148,34 @@ def _same(g: Any) -> Any:
     return g
 
 
+def _negated(g: Any, spare: Any) -> Any:
+    return -g if spare is None else np.negative(g, spare)
+
+
+def _times(g: Any, factor: Any, spare: Any) -> Any:
+    return g * factor if spare is None else np.multiply(g, factor, spare)
+
+
+def _over(g: Any, divisor: Any, spare: Any) -> Any:
+    return g / divisor if spare is None else np.divide(g, divisor, spare)
+
+
+def _divisor(g: Any, x: Any, y: Any, spare: Any) -> Any:
+    return _negated(_over(_times(g, x / y, spare), y, spare), spare)
+
+
 def _zero(g: Any) -> Any:
     return WHERE(np.zeros((), bool), g, 0)
 
 
 # fmt: off
 ADD = _op("add", "x y", np.add, "``x + y``.", linear=True, x=_same, y=_same)
-SUBTRACT = _op("subtract", "x y", np.subtract, "``x - y``.", linear=True, x=_same, y=lambda g: -g)
+SUBTRACT = _op("subtract", "x y", np.subtract, "``x - y``.", linear=True, x=_same, y=_negated)
 # A product is not linear here: the other positions' zeros would turn an infinite factor into NaN.
 MULTIPLY = _op("multiply", "x y", np.multiply, "``x * y``.",
-               x=lambda g, y: g * y, y=lambda g, x: g * x)
+               x=lambda g, y, spare: _times(g, y, spare), y=lambda g, x, spare: _times(g, x, spare))
 DIVIDE = _op("divide", "x y", np.divide, "``x / y``.",
-             x=lambda g, y: g / y, y=lambda g, x, y: -g * (x / y) / y)
+             x=lambda g, y, spare: _over(g, y, spare), y=_divisor)
 POWER = _op("pow", "x y", _kernels.power, "``x ** y``.", ufunc=np.power,
             x=_power_base, y=_power_exponent)
 MAXIMUM = _op("maximum", "x y", np.maximum, "The larger of each pair. A tie shares the gradient.",
@@ -170,9 +189,10 @@ AT_MOST = _op("clip", "x y", np.minimum,
 WHERE: Op = _op("where", "mask x y", _kernels.where, plan=_plans.elementwise,
                 x=lambda g, mask: WHERE(mask, g, 0), y=lambda g, mask: WHERE(mask, 0, g))
 
-NEGATIVE = _op("negative", "x", np.negative, linear=True, x=lambda g: -g)
-EXP = _op("exp", "x", np.exp, "e to the power of each element.", x=lambda g, out: g * out)
-LOG = _op("log", "x", np.log, "The natural logarithm.", x=lambda g, x: g / x)
+NEGATIVE = _op("negative", "x", np.negative, linear=True, x=_negated)
+EXP = _op("exp", "x", np.exp, "e to the power of each element.",
+          x=lambda g, out, spare: _times(g, out, spare))
+LOG = _op("log", "x", np.log, "The natural logarithm.", x=lambda g, x, spare: _over(g, x, spare))
 LOG1P = _op("log1p", "x", np.log1p, "``log(1 + x)``, exact for small ``x``.",
             x=lambda g, x: g / (1 + x))
 SQRT = _op("sqrt", "x", np.sqrt, "The square root.", x=lambda g, out: g / (out + out))

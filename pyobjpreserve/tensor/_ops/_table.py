@@ -15,7 +15,7 @@ from . import _plans, _signatures
 
 type Function = Callable[..., Any]
 
-_SPECIAL_SOURCES = {"out": -1, "position": -2}
+_SPECIAL_SOURCES = {"out": -1, "position": -2, "spare": -3}
 
 
 class Sharding(NamedTuple):

@@ -1,0 +1,147 @@
+/* Storages as Python makes and reads them, and the buffer that a tensor exports. */
+#include "autograd.h"
+
+static pobj_storage *storage_of(PyObject *value)
+{
+    return (pobj_storage *)pobj_borrow_as(value, pobj_unstable->storage_type);
+}
+
+static PyObject *storage_initialize(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *value;
+    Py_ssize_t size;
+    pobj_storage *storage = PyArg_ParseTuple(args, "On", &value, &size) ? storage_of(value) : NULL;
+    if (!storage)
+        return NULL;
+    PyObject *array = PyArray_ZEROS(1, (npy_intp[]){size}, NPY_UINT8, 0);
+    if (!array)
+        return NULL;
+    pobj_unstable->unbias(array);
+    pobj_object_lock(&storage->head);
+    bool first = !storage->data && !storage->has_deleter;
+    if (first) {
+        storage->context = array;
+        storage->host_owned = true;
+        storage->data = PyArray_BYTES((PyArrayObject *)array);
+        storage->nbytes = (size_t)size;
+        pobj_unstable->mark_hosted(&storage->head);
+    }
+    pobj_object_unlock(&storage->head);
+    if (first)
+        Py_RETURN_NONE;
+    Py_DECREF(array);
+    return PyErr_Format(PyExc_RuntimeError, "a Storage is initialised only once");
+}
+
+/* NULL with an error unless the storage has been initialised, after which its memory stays. */
+static pobj_storage *settled_storage(PyObject *value)
+{
+    pobj_storage *storage = storage_of(value);
+    if (!storage)
+        return NULL;
+    pobj_object_lock(&storage->head);
+    bool settled = storage->data || storage->has_deleter;
+    pobj_object_unlock(&storage->head);
+    if (!settled)
+        PyErr_Format(PyExc_RuntimeError, "this %T has no memory: call Storage.__init__()", value);
+    return settled ? storage : NULL;
+}
+
+static PyObject *storage_facts(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    pobj_storage *storage = storage_of(value);
+    if (!storage)
+        return NULL;
+    pobj_object_lock(&storage->head); /* against storage_initialize */
+    char *data = storage->data;
+    size_t nbytes = storage->nbytes;
+    pobj_object_unlock(&storage->head);
+    return Py_BuildValue("NnI", PyLong_FromVoidPtr(data), (Py_ssize_t)nbytes,
+                         atomic_load(&storage->version));
+}
+
+static PyObject *storage_bytes(PyObject *Py_UNUSED(module), PyObject *value)
+{
+    pobj_storage *storage = storage_of(value);
+    if (!storage)
+        return NULL;
+    geometry_buffer flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
+    pobj_object_lock(&storage->head); /* against storage_initialize */
+    int64_t dims[] = {(int64_t)storage->nbytes, 1};
+    pobj_object_unlock(&storage->head);
+    memcpy(flat.room + sizeof flat.geometry, dims, sizeof dims);
+    return export_array(storage, &flat.geometry, false);
+}
+
+static PyObject *adopt_view(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (!check_count("adopt_view", count, 2))
+        return NULL;
+    snapshot source = {.storage = storage_of(args[1]), .detached = true};
+    PyArrayObject *array = source.storage ? as_array(Py_NewRef(args[0])) : NULL;
+    PyObject *tensor = array ? finish_tensor(new_result(array, &source, 1, false)) : NULL;
+    Py_XDECREF(array);
+    return tensor;
+}
+
+static PyObject *tensor_at(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *value, *shape, *strides;
+    PyArrayObject *model;
+    Py_ssize_t offset;
+    if (!PyArg_ParseTuple(args, "OO!OOn", &value, &PyArray_Type, &model, &shape, &strides, &offset))
+        return NULL;
+    npy_intp sizes[POBJ_MAX_DIMS], steps[POBJ_MAX_DIMS];
+    pobj_storage *storage = settled_storage(value);
+    int ndim = storage ? PyArray_IntpFromSequence(shape, sizes, POBJ_MAX_DIMS) : -1, given = ndim;
+    if (ndim >= 0 && strides != Py_None)
+        given = PyArray_IntpFromSequence(strides, steps, POBJ_MAX_DIMS);
+    if (given < 0)
+        return NULL;
+    if (given != ndim)
+        Py_RETURN_NONE;
+    return pobj_unstable->wrap_owned(
+        pobj_tensor_new(&storage->head, dtype_of(model), ndim, (const int64_t *)sizes,
+                        strides == Py_None ? NULL : (const int64_t *)steps, (size_t)offset));
+}
+
+PyMethodDef storage_functions[] = {
+    {"storage_initialize", storage_initialize, METH_VARARGS, NULL},
+    {"storage_facts", storage_facts, METH_O, NULL},
+    {"storage_bytes", storage_bytes, METH_O, NULL},
+    {"adopt_view", AS_METHOD(adopt_view), METH_FASTCALL, NULL},
+    {"tensor_at", tensor_at, METH_VARARGS, NULL},
+    {0},
+};
+
+/* The buffer belongs to a read-only array on the storage, so it outlasts release_data() and keeps
+ * no graph alive. NumPy asks for it before it tries __array__, so a consumer that wants numbers,
+ * and not mere bytes, of a tensor that needs a gradient gets them from there. */
+static int get_buffer(PyObject *self, Py_buffer *view, int flags)
+{
+    view->obj = NULL;
+    pobj_tensor *tensor = checked_tensor(self);
+    if (!tensor)
+        return -1;
+    bool distributed = atomic_load(&tensor->geometry)->distributed;
+    if (distributed || (flags & PyBUF_WRITABLE)) {
+        PyErr_SetString(PyExc_BufferError,
+                        distributed
+                            ? "a distributed tensor has no buffer: use its local_value() or numpy()"
+                            : "a tensor's buffer is read-only: write with copy_()");
+        return -1;
+    }
+    pobj_object_lock(&tensor->head);
+    bool tracked = tensor->requires_grad;
+    pobj_object_unlock(&tensor->head);
+    PyObject *array = tracked && (flags & PyBUF_FORMAT)
+                          ? PyObject_CallMethod(self, "__array__", NULL)
+                          : tensor_export(self, Py_False);
+    if (array && !PyArray_Check(array))
+        Py_SETREF(array, PyErr_Format(PyExc_TypeError, "__array__ gave %T, not an array", array));
+    int status = array ? PyObject_GetBuffer(array, view, flags) : -1;
+    Py_XDECREF(array);
+    return status;
+}
+
+PyBufferProcs tensor_buffer = {.bf_getbuffer = get_buffer};
