@@ -105,7 +105,23 @@ static PyObject *tensor_at(PyObject *Py_UNUSED(module), PyObject *args)
                         strides == Py_None ? NULL : (const int64_t *)steps, (size_t)offset));
 }
 
+/* glibc gives the top of its heap back once twice the largest block that it has ever unmapped lies
+ * free there. A training step frees far more than twice its largest array, so each step would fault
+ * all its pages in again, which takes a quarter of a transformer block's time. Freeing one block of
+ * nearly the largest size that counts lets it keep 62 MiB. No page is touched, a program's own
+ * mallopt() settings prevail, and other allocators take no notice. */
+static PyObject *keep_freed_memory(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    static _Atomic bool done;
+    if (!atomic_load(&done) && !atomic_exchange(&done, true)) {
+        void *volatile block = malloc((size_t)31 << 20);
+        free(block);
+    }
+    Py_RETURN_NONE;
+}
+
 PyMethodDef storage_functions[] = {
+    {"keep_freed_memory", keep_freed_memory, METH_NOARGS, NULL},
     {"storage_initialize", storage_initialize, METH_VARARGS, NULL},
     {"storage_facts", storage_facts, METH_O, NULL},
     {"storage_bytes", storage_bytes, METH_O, NULL},

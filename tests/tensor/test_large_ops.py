@@ -125,3 +125,21 @@ def test_a_gradient_that_something_else_holds_is_never_written_over(view):
         [1],
         [1],
     ]
+
+
+@pytest.mark.parametrize("worst", [-25, -200])
+def test_cross_entropy_over_many_classes(worst):
+    data = np.random.default_rng(0).standard_normal((4, 20_000)).astype("f4")
+    data[0, 7], data[1, 9], data[2, 0] = worst + 10, 30, -np.inf
+    x, labels = pt.to_tensor(data, stop_gradient=False), [7, 9, -100, 3]
+    p, rows, columns = softmax(data.astype("f8"), 1), [0, 1, 3], [7, 9, 3]
+    loss = pt.cross_entropy(x, labels)
+    np.testing.assert_allclose(loss.item(), -np.log(p[rows, columns]).mean(), rtol=1e-6)
+    (grad,) = pt.grad(loss, x, create_graph=True)
+    (curvature,) = pt.grad(grad[0, 5], x, retain_graph=True)
+    np.testing.assert_allclose(curvature[0, 6:9].numpy(), -p[0, 5] * p[0, 6:9] / 3, 1e-4, 1e-15)
+    loss.backward()
+    p[rows, columns] -= 1
+    p[2] = 0
+    for found in (grad, x.grad):
+        np.testing.assert_allclose(found.numpy(), p / 3, rtol=1e-5, atol=1e-7)

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._kernels import Array, Ints, widened
+from .._native import keep_freed_memory
+from ._kernels import BLOCK, Array, Ints, widened
 from ._plans import Labels, product_shape
 
 type Spec = tuple[Labels, Labels, Labels]  # x, y and the result
@@ -68,6 +69,8 @@ def contract(x: Array, y: Array, spec: Spec) -> Array:
     recipe, dtype = _recipe(spec), np.result_type(x, y)
     wide = widened(dtype)  # BLAS has no float16
     result = np.empty(product_shape(x.shape, y.shape, spec), wide)
+    if result.size >= BLOCK:
+        keep_freed_memory()
     left, right = (y, x) if recipe.swapped else (x, y)
     left = left.astype(wide, copy=False).transpose(recipe.left)
     right = right.astype(wide, copy=False).transpose(recipe.right)

@@ -11,10 +11,14 @@ from .._convert import as_axis, as_dtype, as_tensor
 from .._layout import values_of
 from .._native import adopt
 from . import _rules as rules
+from ._kernels import BLOCK
 from ._table import public
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
+
+# Two derivatives of its logarithm are still far from overflowing float32.
+_LEAST_PROBABILITY = 1e-15
 
 
 @public
@@ -49,24 +53,21 @@ def cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     logits, labels = as_tensor(input), as_tensor(label)
     axis = as_axis(axis, logits.ndim)
-    log_p = rules.LOG_SOFTMAX(logits, axis)
     if labels.dtype.kind == "f" if soft_label is None else soft_label:
         if labels.shape != logits.shape:
             raise ValueError(
                 f"float labels are probabilities, and need the logits' shape {logits.shape}, not "
                 f"{labels.shape}; class numbers need an integer dtype"
             )
+        log_p = rules.LOG_SOFTMAX(logits, axis)
         impossible = (labels == 0) & (log_p == -np.inf)
         losses = -(labels * rules.WHERE(impossible, 0, log_p)).sum(axis)
         counted = losses.size
     else:
         numbers, used = _class_numbers(values_of(labels), logits.shape, axis, ignore_index)
         counted = int(np.count_nonzero(used))
-        if logits.shape[axis]:
-            log_p = rules.TAKE_ALONG(log_p, numbers, axis, logits.shape)
-        if counted < used.size:
-            log_p = rules.WHERE(adopt(used), log_p, 0)
-        losses = -log_p.sum(axis, labels.ndim == logits.ndim)
+        chosen = _log_probabilities(logits, numbers, None if counted == used.size else used, axis)
+        losses = -chosen.sum(axis, labels.ndim == logits.ndim)
     if reduction == "none":
         return losses
     if reduction == "sum":
@@ -74,6 +75,23 @@ def cross_entropy(
     if losses.dtype == np.float16:  # which may hold neither the sum nor the count
         return (losses.cast("float32").sum() / (counted or 1)).cast(losses.dtype)
     return losses.sum() / (counted or 1)
+
+
+def _log_probabilities(logits: Tensor, numbers: Any, used: Any, axis: int) -> Tensor:
+    """Those of the numbered classes, and zero where a mask of those that are used says so."""
+
+    def pick(values: Tensor, otherwise: int) -> Tensor:
+        if logits.shape[axis]:
+            values = rules.TAKE_ALONG(values, numbers, axis, logits.shape)
+        return values if used is None else rules.WHERE(adopt(used), values, otherwise)
+
+    # The exponentials are most of the work, and log_softmax takes them again in backward.
+    if logits.size > BLOCK and logits.dtype.char in "fd" and logits._layout is None:
+        probabilities = pick(rules.SOFTMAX(logits, axis), 1)
+        if values_of(probabilities).min() > _LEAST_PROBABILITY:
+            return rules.LOG(probabilities)
+        del probabilities
+    return pick(rules.LOG_SOFTMAX(logits, axis), 0)
 
 
 def _class_numbers(labels: Any, shape: tuple[int, ...], axis: int, ignore_index: int) -> Any:
