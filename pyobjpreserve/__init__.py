@@ -1,5 +1,7 @@
 """Python wrappers that live exactly as long as either Python or native code needs them."""
 
+from . import userdata
+from ._handle import Handle
 from ._include import get_ffi_builder, get_include
 from ._object import Object, RefList, RefSet, counts
 from ._runtime import Field, Ref, WeakField, WeakRef, drain, live_count
@@ -8,6 +10,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Field",
+    "Handle",
     "Object",
     "Ref",
     "RefList",
@@ -19,4 +22,5 @@ __all__ = [
     "get_ffi_builder",
     "get_include",
     "live_count",
+    "userdata",
 ]

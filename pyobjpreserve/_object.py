@@ -16,7 +16,7 @@ class Object(_runtime.Wrapper):
     """
 
     __module__ = "pyobjpreserve"
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__",) if _runtime.Wrapper.__dictoffset__ else ("__dict__", "__weakref__")
 
     def __init_subclass__(cls, native: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

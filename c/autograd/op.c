@@ -164,6 +164,7 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
                        PyObject **arrays)
 {
     mode_flags mode;
+    pobj_unstable->pace();
     if (read_mode(&mode) < 0)
         return NULL;
     bool distributed = false;

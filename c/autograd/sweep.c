@@ -298,7 +298,8 @@ static PyObject *alone(PyObject *(*step)(Sweep *, PyObject *), PyObject *self, P
     static PyObject *sweep_##step(PyObject *self, PyObject *arg) { return alone(step, self, arg); }
 ALONE(take)
 ALONE(run)
-ALONE(give) ALONE(seed) ALONE(reaches) ALONE(finish)
+ALONE(give)
+ALONE(seed) ALONE(reaches) ALONE(finish)
 
     static PyObject *sweep_next(PyObject *self)
 {

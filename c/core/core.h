@@ -31,13 +31,19 @@ static inline bool pobj_wrapper_only(uint64_t word)
 /* ---- Objects and types ---- */
 
 enum {
-    POBJ_MIRRORED = 1 << 0,  /* the current collection's mirror holds a reference */
-    POBJ_TOUCHED = 1 << 1,   /* native code used it since it was mirrored */
-    POBJ_CONDEMNED = 1 << 2, /* a collection found it to be garbage: upgrades fail */
-    POBJ_LINKED = 1 << 3,    /* in the registry's list of objects that may have edges */
-    POBJ_QUEUED = 1 << 4,    /* in the deferred queue */
-    POBJ_HOSTED = 1 << 5,    /* holds host references: destroy it on an attached thread */
-    POBJ_SHARD_SHIFT = 16,
+    /* Only the collector's mirror sets these three, and clears them together. */
+    POBJ_MIRRORED = 1 << 0, /* it has counted edges into the object */
+    POBJ_PROXIED = 1 << 1,  /* it holds a strong reference, as the object had no wrapper */
+    POBJ_CLEARED = 1 << 2,  /* the collector has called tp_clear */
+
+    POBJ_TOUCHED = 1 << 3,   /* the mirror's count of edges cannot be trusted */
+    POBJ_AGED = 1 << 4,      /* some mirror has had it */
+    POBJ_CONDEMNED = 1 << 5, /* a collection found it to be garbage: upgrades fail */
+    POBJ_LINKED = 1 << 6,    /* in the registry's list of objects that may have edges */
+    POBJ_QUEUED = 1 << 7,    /* in the deferred queue */
+    POBJ_HOSTED = 1 << 8,    /* holds host references: destroy it on an attached thread */
+    POBJ_SHARD_SHIFT = 9,    /* six bits: its part of the registry */
+    POBJ_KEY_SHIFT = 16,     /* the rest: the key of first_keyed, or zero */
 };
 
 struct pobj_object {
@@ -48,7 +54,7 @@ struct pobj_object {
     _Atomic uint32_t lock;
     _Atomic uint32_t flags;
     _Atomic(void *) weakref;    /* the host's weak reference to the wrapper; see weak.c */
-    struct pobj_keyed *keyed;   /* fields declared in Python */
+    pobj_field first_keyed;     /* a field declared in Python, or a table of them; see keyed.c */
     pobj_object *next;          /* in the deferred queue, or a thread's list of the dead */
     pobj_object *older, *newer; /* in the registry */
     uint32_t mirror_index;
@@ -113,6 +119,9 @@ void pobj_host_wake(void);
 /* Runs a destroy or dispose hook with no error of the host's pending, and detached if asked. */
 void pobj_host_run(void (*hook)(pobj_object *), pobj_object *object, bool detached);
 
+/* Whether the collector has begun to read the counts of mirrored objects. */
+extern _Atomic bool pobj_sealed;
+
 /* When set, gives each new object its site. */
 extern _Atomic(uint32_t (*)(void)) pobj_tracker;
 
@@ -150,13 +159,16 @@ static inline bool pobj_shareable(uint64_t word)
     return POBJ_STRONG(word) != 0 && !pobj_wrapper_only(word);
 }
 
-/* Every route to a strong reference ends here, after its atomic step. Returns the flags. */
-POBJ_INLINE uint32_t pobj_touch(pobj_object *object)
+/* Call before an edge leaves its object, other than by that object's destruction. If the mirror has
+ * counted it, the reference could otherwise pass for that edge. Returns it as a fresh edge. */
+POBJ_INLINE pobj_field pobj_edge_leaves(pobj_field edge)
 {
-    uint32_t flags = atomic_load(&object->flags);
-    if (POBJ_UNLIKELY((flags & (POBJ_MIRRORED | POBJ_TOUCHED)) == POBJ_MIRRORED))
-        return atomic_fetch_or(&object->flags, POBJ_TOUCHED);
-    return flags;
+    if (POBJ_UNLIKELY(edge.private_ & POBJ_COUNTED_EDGE)) {
+        if (atomic_load(&pobj_target(edge)->flags) & POBJ_MIRRORED)
+            atomic_fetch_or(&pobj_target(edge)->flags, POBJ_TOUCHED);
+        edge.private_ &= ~(uintptr_t)POBJ_COUNTED_EDGE;
+    }
+    return edge;
 }
 
 /* ---- weak.c ---- */
@@ -175,18 +187,11 @@ void pobj_mark_hosted(pobj_object *object);
 void pobj_destroy(pobj_object *object);
 /* Visits every edge. The caller holds the lock, or knows that nothing else changes the object. */
 void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg);
-/* The same for the edges of its native type only, without the keyed ones. */
-void pobj_visit_own(pobj_object *object, pobj_visitor visitor, void *arg);
 
 /* ---- type.c ---- */
 
 /* Adds a type of the library's own to those that pobj_type_find knows. */
 void pobj_type_enlist(pobj_type *type);
-
-/* ---- field.c ---- */
-
-/* Empties every field of an object that the collector has found to be garbage. */
-void pobj_clear(pobj_object *object);
 
 /* ---- keyed.c: fields that an object gains at run time; a key is not zero ---- */
 
@@ -196,8 +201,8 @@ extern const char pobj_keyed_label[];
 pobj_field *pobj_keyed_find(pobj_object *owner, uint64_t key);
 int pobj_keyed_store(pobj_object *owner, uint64_t key, pobj_object *value, bool weak);
 void pobj_keyed_visit(pobj_object *owner, pobj_visitor visitor, void *arg);
-/* Not under a lock. Removes all the fields in one step, then releases them. */
-void pobj_keyed_clear(pobj_object *owner);
+/* Frees the table, if there is one, once the fields are released. */
+void pobj_keyed_dispose(pobj_object *owner);
 
 /* ---- list.c ---- */
 
@@ -216,21 +221,31 @@ int pobj_set_assign(pobj_object *set, pobj_object *const *items, size_t count);
 /* ---- registry.c ---- */
 
 void pobj_register(pobj_object *object);
+/* The last step of destruction: unlists the object and drops its own weak reference. */
 void pobj_unregister(pobj_object *object);
 /* Call before an object that started without edges gets one. */
 void pobj_link(pobj_object *object);
-/* Offers each object, or each linked one, to seize(), which runs under a shard's lock and says
- * whether it took a reference. Appends those to the malloc'd *seized. A status; what was seized
- * before a failure is in the array. */
-int pobj_registry_scan(bool linked_only, bool (*seize)(pobj_object *), pobj_object ***seized,
-                       size_t *count);
+/* Offers each object to seize(), which runs under a shard's lock and says whether it took a
+ * reference. Appends those to the malloc'd *seized. A status; what was seized before a failure is
+ * in the array. */
+int pobj_registry_scan(bool (*seize)(pobj_object *), pobj_object ***seized, size_t *count);
+/* Shows each linked object, or only those linked since the last walk, to see(), until that returns
+ * false. No lock is held, and the object may be dying or destroyed: only its memory is sure to be
+ * valid. One walk at a time. */
+bool pobj_registry_walk(bool young_only, bool (*see)(pobj_object *));
+size_t pobj_linked_count(void);
 void pobj_registry_lock_all(bool take);
+void pobj_registry_forget_walk(void);
 
 /* ---- deferred.c ---- */
 
 /* Hands an attached thread the caller's strong reference or, at count zero, the destruction. */
 void pobj_defer(pobj_object *object);
 bool pobj_deferred_pending(void);
+/* The entries that no consumer has taken yet. It may be out of date at once. */
+extern _Atomic size_t pobj_backlog;
+/* For how many seconds there has been a backlog. */
+double pobj_backlog_age(void);
 /* Attached. Carries out what was deferred before the call, while proceed() holds. Returns a ticket
  * for pobj_deferred_settled. */
 uint64_t pobj_deferred_run(bool (*proceed)(void));

@@ -7,6 +7,8 @@
 
 #include <stdio.h>
 
+_Atomic bool pobj_sealed;
+
 void pobj_fatal(const char *what, const pobj_object *object)
 {
     fprintf(stderr, "pyobjpreserve: %s (object %p)\n", what, (const void *)object);
@@ -26,7 +28,6 @@ POBJ_HOT void pobj_retain(pobj_object *object)
         return;
     uint64_t before = atomic_fetch_add(&object->word, 1);
     check_increment(object, before);
-    pobj_touch(object);
     POBJ_PAUSE("retain: counted");
     /* After exit there is no pinning. A leaked reference then keeps 2->1 from ever unpinning. */
     if (pobj_wrapper_only(before) && POBJ_UNLIKELY(!pobj_host_pin(atomic_load(&object->wrapper))))
@@ -48,6 +49,11 @@ POBJ_HOT void pobj_release(pobj_object *object)
 {
     if (!object)
         return;
+    /* The collector reads one count after another, and only detached threads run meanwhile. One
+     * that moved on to an object that has been read must not vanish from one that has not. */
+    if (POBJ_UNLIKELY(atomic_load(&object->flags) & POBJ_MIRRORED) && atomic_load(&pobj_sealed) &&
+        !pobj_host_attached())
+        atomic_fetch_or(&object->flags, POBJ_TOUCHED);
     uint64_t word = atomic_load(&object->word);
     for (;;) {
         if (POBJ_UNLIKELY(!pobj_shareable(word)))
@@ -88,7 +94,6 @@ void *pobj_adopt(pobj_object *object, void *wrapper)
         check_increment(object, atomic_fetch_add(&object->word, POBJ_WRAPPED + 1));
     }
     pobj_lock_drop(&object->lock);
-    pobj_touch(object);
     return wrapper;
 }
 

@@ -16,6 +16,10 @@ typedef struct taken {
 } taken;
 
 static _Alignas(128) _Atomic(pobj_object *) incoming;
+_Alignas(128) _Atomic size_t pobj_backlog;
+static _Atomic double backlog_began;
+
+double pobj_backlog_age(void) { return pobj_clock() - atomic_load(&backlog_began); }
 
 static _Alignas(128) struct {
     pobj_lock lock;
@@ -28,6 +32,9 @@ POBJ_APART void pobj_defer(pobj_object *object)
 {
     if (atomic_fetch_or(&object->flags, POBJ_QUEUED) & POBJ_QUEUED)
         pobj_fatal("strong count underflow", object);
+    if (!atomic_load(&pobj_backlog))
+        atomic_store(&backlog_began, pobj_clock());
+    atomic_fetch_add(&pobj_backlog, 1);
     pobj_object *top = atomic_load(&incoming);
     do
         object->next = top;
@@ -77,6 +84,7 @@ uint64_t pobj_deferred_run(bool (*proceed)(void))
         queue.first = object->next;
         taken entry = {queue.left++, pobj_thread_id(), queue.running};
         queue.running = &entry;
+        atomic_fetch_sub(&pobj_backlog, 1);
         pobj_lock_drop(&queue.lock);
 
         atomic_fetch_and(&object->flags, ~(uint32_t)POBJ_QUEUED);
@@ -105,4 +113,9 @@ bool pobj_deferred_settled(uint64_t ticket)
 
 void pobj_deferred_lock(bool take) { (take ? pobj_lock_take : pobj_lock_drop)(&queue.lock); }
 
-void pobj_deferred_forget_threads(void) { queue.running = NULL; }
+void pobj_deferred_forget_threads(void)
+{
+    queue.running = NULL;
+    admit_incoming(); /* a thread may have counted an entry and not pushed it */
+    atomic_store(&pobj_backlog, (size_t)(queue.entered - queue.left));
+}

@@ -31,17 +31,14 @@ pobj_field pobj_edge_copy(pobj_field edge)
         pobj_weak_copy(target);
     else
         pobj_retain(target);
-    return edge;
+    return (pobj_field){edge.private_ & ~(uintptr_t)POBJ_COUNTED_EDGE};
 }
 
 pobj_field pobj_edge_swap(pobj_field *field, pobj_field edge)
 {
     pobj_field old = *field;
     *field = edge;
-    /* The mirror may have counted this reference as an edge; now it is the caller's. */
-    if (pobj_target(old) && !pobj_is_weak(old))
-        pobj_touch(pobj_target(old));
-    return old;
+    return pobj_edge_leaves(old);
 }
 
 pobj_object *pobj_edge_open(pobj_field edge)
@@ -111,28 +108,4 @@ int pobj_field_compare_exchange(pobj_object *owner, pobj_field *field, pobj_obje
     pobj_lock_drop(&owner->lock);
     pobj_edge_drop(edge);
     return matches;
-}
-
-static void clear_field(pobj_field *field, const char *label, int64_t index, void *arg)
-{
-    (void)label, (void)index;
-    pobj_object *owner = arg;
-    pobj_lock_take(&owner->lock); /* against a census, which finds even garbage */
-    pobj_field old = *field;
-    *field = pobj_edge_of(NULL);
-    pobj_lock_drop(&owner->lock);
-    pobj_edge_drop(old);
-}
-
-/* A release can run a finalizer, and the collector's own functions can hand that even garbage. So
- * edges in a block that could move meanwhile are taken out together, before any is released. */
-void pobj_clear(pobj_object *object)
-{
-    pobj_keyed_clear(object);
-    if (object->type == &pobj_list_type)
-        pobj_list_clear(object);
-    else if (object->type == &pobj_set_type)
-        pobj_set_clear(object);
-    else
-        pobj_visit_own(object, clear_field, object);
 }

@@ -170,9 +170,8 @@ int pobj_list_assign(pobj_object *object, pobj_object *const *sources, size_t co
     list_object *list = lock_list(object);
     block *old = list->items;
     list->items = items;
-    for (size_t i = 0; i < length(old); i++) /* as pobj_edge_swap does */
-        if (pobj_target(old->slots[old->start + i]))
-            pobj_touch(pobj_target(old->slots[old->start + i]));
+    for (size_t i = 0; i < length(old); i++)
+        pobj_edge_leaves(old->slots[old->start + i]);
     pobj_lock_drop(&object->lock);
     for (size_t i = 0; i < length(old); i++)
         pobj_edge_drop(old->slots[old->start + i]);

@@ -8,19 +8,24 @@
  * A PyMutex would not do: its waiters detach, and can then block on re-attaching. */
 #include "core.h"
 
-enum { SPINS_BEFORE_YIELD = 64 };
+/* A waiter spins, then yields, then sleeps for longer and longer. */
+enum { SPINS = 64, YIELDS = 64, SHORTEST_SLEEP = 50, LONGEST_SLEEP = 1600 /* microseconds */ };
 
 _Atomic uint32_t pobj_fork_epoch = 1;
 
 POBJ_COLD void pobj_lock_contended(pobj_lock *lock)
 {
     uint32_t epoch = atomic_load(&pobj_fork_epoch);
-    for (unsigned spins = 0;; spins++) {
+    for (uint32_t tries = 0, nap = SHORTEST_SLEEP;;) {
         uint32_t seen = atomic_load(lock);
         if (seen != epoch && atomic_compare_exchange_weak(lock, &seen, epoch))
             return;
-        if (spins >= SPINS_BEFORE_YIELD)
+        if (tries == SPINS + YIELDS) {
+            pobj_sleep(nap);
+            nap *= nap < LONGEST_SLEEP ? 2 : 1;
+        } else if (++tries > SPINS) {
             pobj_thread_yield();
+        }
     }
 }
 
@@ -45,6 +50,7 @@ static void after_fork_in_child(void)
     if (atomic_fetch_add(&pobj_fork_epoch, 1) == UINT32_MAX)
         atomic_store(&pobj_fork_epoch, 1);
     pobj_deferred_forget_threads();
+    pobj_registry_forget_walk();
     after_fork();
 }
 

@@ -76,8 +76,7 @@ static void take_apart(pobj_object *object, const pobj_type *first)
             pobj_host_run(type->destroy, object, type->options & POBJ_DESTROY_DETACHED);
     if (atomic_load(&object->flags) & POBJ_LINKED) {
         pobj_visit(object, drop_edge, NULL);
-        if (object->keyed)
-            free(object->keyed);
+        pobj_keyed_dispose(object);
     }
     for (const pobj_type *type = first; type; type = type->base)
         if (type->dispose)
@@ -113,7 +112,7 @@ pobj_object *pobj_new_sized(const pobj_type *type, size_t extra)
 
 pobj_object *pobj_new(const pobj_type *type) { return pobj_new_sized(type, 0); }
 
-void pobj_visit_own(pobj_object *object, pobj_visitor visitor, void *arg)
+void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
 {
     const pobj_type *type = object->type;
     for (size_t i = 0; i < type->field_count; i++)
@@ -121,12 +120,7 @@ void pobj_visit_own(pobj_object *object, pobj_visitor visitor, void *arg)
     for (; type; type = type->base)
         if (type->visit)
             type->visit(object, visitor, arg);
-}
-
-void pobj_visit(pobj_object *object, pobj_visitor visitor, void *arg)
-{
-    pobj_visit_own(object, visitor, arg);
-    if (object->keyed)
+    if (object->first_keyed.private_)
         pobj_keyed_visit(object, visitor, arg);
 }
 
@@ -141,11 +135,6 @@ static void finish(pobj_object *object)
         pobj_host_unpin(baggage);
     take_apart(object, object->type);
     pobj_unregister(object);
-    /* With no weak references and no registry entry, nothing else can know the address. */
-    if (atomic_load(&object->word) == POBJ_WEAK_ONE)
-        free(object);
-    else
-        pobj_weak_release(object);
 }
 
 POBJ_APART void pobj_destroy(pobj_object *object)

@@ -2,15 +2,21 @@
  *
  * The collector finds its roots here without walking the Python heap, and the census finds
  * everything. Objects that may have edges are listed apart, so the others cost a collection
- * nothing. An object stays listed, and its memory valid, until its destruction ends. */
+ * nothing. An object stays listed, and its memory valid, until its destruction ends.
+ *
+ * The collector's walk holds no lock, so that no release waits for it. Instead, the linked objects
+ * that die meanwhile are parked: they stay listed, and the walker frees them afterwards. */
 #include "core.h"
 
-enum { SHARDS = 64 };
+enum { SHARDS = 64, UNPARK_BATCH = 256 };
 
 static struct shard {
     _Alignas(128) pobj_lock lock;
     pobj_object *newest[2]; /* indexed by "is linked" */
     size_t length[2];
+    pobj_object *aged;   /* the newest linked object that a walk has seen */
+    pobj_object *parked; /* a list, through `next` */
+    bool walking;
     _Atomic size_t counted; /* written under the lock */
 } shards[SHARDS];
 
@@ -29,6 +35,8 @@ static void insert(struct shard *shard, pobj_object *object, bool linked)
 
 static void remove_from(struct shard *shard, pobj_object *object, bool linked)
 {
+    if (shard->aged == object)
+        shard->aged = object->older;
     if (object->older)
         object->older->newer = object->newer;
     *(object->newer ? &object->newer->older : &shard->newest[linked]) = object->older;
@@ -37,15 +45,15 @@ static void remove_from(struct shard *shard, pobj_object *object, bool linked)
 
 static void count(struct shard *shard, const pobj_object *object, size_t change)
 {
-    if (!(object->type->options &
-          POBJ_UNCOUNTED)) /* release: pairs with the loads in pobj_live_count */
+    /* Release: pairs with the loads in pobj_live_count. */
+    if (!(object->type->options & POBJ_UNCOUNTED))
         atomic_store_explicit(&shard->counted, atomic_load(&shard->counted) + change,
                               memory_order_release);
 }
 
 static struct shard *lock_shard_of(pobj_object *object)
 {
-    struct shard *shard = &shards[atomic_load(&object->flags) >> POBJ_SHARD_SHIFT];
+    struct shard *shard = &shards[(atomic_load(&object->flags) >> POBJ_SHARD_SHIFT) % SHARDS];
     pobj_lock_take(&shard->lock);
     return shard;
 }
@@ -66,12 +74,29 @@ void pobj_register(pobj_object *object)
     pobj_lock_drop(&shard->lock);
 }
 
+static void free_unlisted(pobj_object *object)
+{
+    /* With no weak references and no registry entry, nothing else can know the address. */
+    if (atomic_load(&object->word) == POBJ_WEAK_ONE)
+        free(object);
+    else
+        pobj_weak_release(object);
+}
+
 void pobj_unregister(pobj_object *object)
 {
     struct shard *shard = lock_shard_of(object);
-    remove_from(shard, object, atomic_load(&object->flags) & POBJ_LINKED);
+    bool linked = atomic_load(&object->flags) & POBJ_LINKED, park = linked && shard->walking;
+    if (POBJ_UNLIKELY(park)) {
+        object->next = shard->parked;
+        shard->parked = object;
+    } else {
+        remove_from(shard, object, linked);
+    }
     count(shard, object, (size_t)-1);
     pobj_lock_drop(&shard->lock);
+    if (!park)
+        free_unlisted(object);
 }
 
 POBJ_APART void pobj_link(pobj_object *object)
@@ -92,14 +117,13 @@ size_t pobj_live_count(void)
     return total;
 }
 
-int pobj_registry_scan(bool linked_only, bool (*seize)(pobj_object *), pobj_object ***seized,
-                       size_t *found)
+int pobj_registry_scan(bool (*seize)(pobj_object *), pobj_object ***seized, size_t *found)
 {
     size_t capacity = *found = 0;
     *seized = NULL;
     for (struct shard *shard = shards; shard < shards + SHARDS;) {
         pobj_lock_take(&shard->lock);
-        size_t needed = *found + shard->length[true] + (linked_only ? 0 : shard->length[false]);
+        size_t needed = *found + shard->length[true] + shard->length[false];
         if (needed > capacity) {
             pobj_lock_drop(&shard->lock);
             capacity = needed + needed / 4 + 64;
@@ -112,7 +136,7 @@ int pobj_registry_scan(bool linked_only, bool (*seize)(pobj_object *), pobj_obje
             *seized = larger;
             continue;
         }
-        for (int linked = linked_only; linked < 2; linked++)
+        for (int linked = 0; linked < 2; linked++)
             for (pobj_object *object = shard->newest[linked]; object; object = object->older)
                 if (seize(object))
                     (*seized)[(*found)++] = object;
@@ -120,6 +144,61 @@ int pobj_registry_scan(bool linked_only, bool (*seize)(pobj_object *), pobj_obje
         shard++;
     }
     return POBJ_OK;
+}
+
+static void end_walk(struct shard *shard)
+{
+    pobj_object *batch[UNPARK_BATCH];
+    size_t size;
+    do {
+        pobj_lock_take(&shard->lock);
+        shard->walking = false;
+        for (size = 0; size < UNPARK_BATCH && shard->parked; shard->parked = shard->parked->next)
+            remove_from(shard, batch[size++] = shard->parked, true);
+        pobj_lock_drop(&shard->lock);
+        for (size_t i = 0; i < size; i++)
+            free_unlisted(batch[i]);
+    } while (size == UNPARK_BATCH);
+}
+
+static size_t shards_in_use(void)
+{
+    uint32_t threads = atomic_load(&threads_seen);
+    return threads < SHARDS ? threads : SHARDS;
+}
+
+bool pobj_registry_walk(bool young_only, bool (*see)(pobj_object *))
+{
+    bool proceed = true;
+    for (struct shard *shard = shards; proceed && shard < shards + shards_in_use(); shard++) {
+        pobj_lock_take(&shard->lock);
+        pobj_object *object = shard->newest[true], *end = young_only ? shard->aged : NULL;
+        shard->aged = object;
+        shard->walking = true;
+        pobj_lock_drop(&shard->lock);
+        /* Nothing leaves the list now, and a newcomer changes no listed object's `older`. */
+        for (; proceed && object != end; object = object->older)
+            proceed = see(object);
+        end_walk(shard);
+    }
+    return proceed;
+}
+
+size_t pobj_linked_count(void)
+{
+    size_t total = 0;
+    for (struct shard *shard = shards; shard < shards + shards_in_use(); shard++) {
+        pobj_lock_take(&shard->lock);
+        total += shard->length[true];
+        pobj_lock_drop(&shard->lock);
+    }
+    return total;
+}
+
+void pobj_registry_forget_walk(void)
+{
+    for (size_t i = 0; i < SHARDS; i++)
+        shards[i].walking = false;
 }
 
 void pobj_registry_lock_all(bool take)

@@ -169,8 +169,8 @@ int pobj_set_assign(pobj_object *object, pobj_object *const *sources, size_t cou
     pobj_lock_take(&object->lock);
     table *old = set->items;
     set->items = items;
-    for (size_t i = 0; old && i < old->capacity; i++) /* each edge leaves the set */
-        pobj_edge_swap(&old->slots[i], old->slots[i]);
+    for (size_t i = 0; old && i < old->capacity; i++)
+        pobj_edge_leaves(old->slots[i]);
     pobj_lock_drop(&object->lock);
     for (size_t i = 0; old && i < old->capacity; i++)
         pobj_edge_drop(old->slots[i]);

@@ -30,12 +30,10 @@ POBJ_APART void pobj_weak_retain(pobj_object *object)
             /* The first weak reference, borrowed from the wrapper: pass through 2->1. */
             pobj_retain(object);
             pobj_weak_copy(object);
-            pobj_touch(object);
             pobj_release(object);
             return;
         }
     } while (!atomic_compare_exchange_weak(&object->word, &word, word + POBJ_WEAK_ONE));
-    pobj_touch(object);
 }
 
 void pobj_weak_release(pobj_object *object)
@@ -49,9 +47,9 @@ void pobj_weak_release(pobj_object *object)
         free(object);
 }
 
-static bool is_garbage(pobj_object *object, uint32_t flags)
+static bool is_garbage(pobj_object *object)
 {
-    if ((flags & POBJ_MIRRORED) && pobj_host_condemned(object))
+    if ((atomic_load(&object->flags) & POBJ_MIRRORED) && pobj_host_condemned(object))
         return true;
     /* Read again: the collection may have ended since, leaving only this mark. */
     return atomic_load(&object->flags) & POBJ_CONDEMNED;
@@ -59,16 +57,17 @@ static bool is_garbage(pobj_object *object, uint32_t flags)
 
 POBJ_APART pobj_object *pobj_upgrade(pobj_object *object)
 {
-    /* Asking first only spares known garbage a touch, which would keep it for one more collection.
-     */
-    if (!object || is_garbage(object, atomic_load(&object->flags)))
+    /* Asking first only spares known garbage a reference, which could pass for a resurrection. */
+    if (!object || is_garbage(object))
         return NULL;
+    POBJ_PAUSE("upgrade: asked");
     uint64_t word = pobj_try_retain(object);
     POBJ_PAUSE("upgrade: tried");
     if (POBJ_STRONG(word) == 0 || (pobj_wrapper_only(word) && !pobj_host_revive(object)))
         return NULL;
-    /* Either the collector sees this touch, or it has already decided and the answer says so. */
-    if (is_garbage(object, pobj_touch(object))) {
+    /* Either the collector sees this reference, or it has already decided and the answer says so.
+     */
+    if (is_garbage(object)) {
         pobj_release(object);
         return NULL;
     }

@@ -78,12 +78,13 @@ static inline void pobj_lock_drop(pobj_lock *lock)
 #define POBJ_FORK_ORDER() atomic_signal_fence(memory_order_release)
 #endif
 
-/* An edge is a pointer with its kind in the low bits. */
+/* An edge is a pointer with its kind in the low bits, and a mark that the collector leaves. */
 #define POBJ_EDGE_KINDS (POBJ_WEAK_EDGE | POBJ_OWNER_EDGE)
+#define POBJ_COUNTED_EDGE 4
 
 static inline pobj_object *pobj_target(pobj_field edge)
 {
-    return (pobj_object *)(edge.private_ & ~(uintptr_t)POBJ_EDGE_KINDS);
+    return (pobj_object *)(edge.private_ & ~(uintptr_t)(POBJ_EDGE_KINDS | POBJ_COUNTED_EDGE));
 }
 
 static inline bool pobj_is_weak(pobj_field edge) { return edge.private_ & POBJ_WEAK_EDGE; }
@@ -198,6 +199,9 @@ typedef struct {
     void (*keep_forever)(PyObject *object);
     /* Whether the caller's is the only reference. */
     bool (*is_unique)(PyObject *object);
+    /* Does a share of any freeing that has fallen behind, so it can run finalizers. Call it before
+     * making objects. */
+    void (*pace)(void);
 } pobj_unstable_table;
 
 /* How every wrapper begins. */

@@ -95,7 +95,7 @@ static PyObject *census(PyObject *Py_UNUSED(module), PyObject *args)
     pobj_object **objects;
     size_t count;
     first_site = since;
-    int status = seize_all(false, seize_recent, &objects, &count);
+    int status = seize_all(seize_recent, &objects, &count);
     POBJ_PAUSE("census: seized");
     PyObject *result = status == POBJ_OK ? PyList_New(0) : PyErr_NoMemory();
     for (size_t i = 0; result && i < count; i++) {

@@ -1,254 +1,245 @@
-/* Cycle collection through native edges.
+/* Showing native edges to the cycle collector.
  *
- * One pin stands for any number of native edges, so a wrapper's tp_traverse cannot report them.
- * Instead, from the collector's "start" callback to its "stop", the native graph is mirrored by
- * proxies that hold real references:
+ * One pin stands for any number of native edges, and detached threads change them even while the
+ * world is stopped. So from the collector's "start" callback to its "stop", a snapshot of the edges
+ * owns real references, which tp_traverse reports:
  *
- * 1. From the wrappers that have edges, walk the graph. Hold and flag each object, then count the
- *    edges into it.
- * 2. Each object gets a proxy that refers to its children's proxies and to its wrapper. The wrapper
- *    refers to the proxy, and the mirror owns one more reference to it.
- * 3. An object whose strong count is not exactly edges + wrapper + mirror has an owner that we
- *    cannot see, and starts out touched. Any other proxy also reports the pin.
- * 4. Every route to a strong reference touches a flagged object (pobj_touch).
- * 5. An untouched proxy visits itself, cancelling the mirror's reference. That is the one answer
- *    that can change between the collector's passes, and the change only keeps things alive.
- * 6. An upgrade of a flagged object asks a weakref to its proxy whether it is garbage. Clearing a
- *    proxy empties its object's fields, and letting go of the mirror then frees the cycle. */
-#include "runtime.h"
+ * 1. An object's face is its wrapper or, if it has none, a proxy. Each edge in the snapshot owns a
+ *    reference to its target's face, which the face of the edge's holder reports.
+ * 2. That leaves the pin, or the mirror's own reference to a proxy. A face reports that one by
+ *    visiting itself, if its strong count is just what the counted edges explain at that moment.
+ *    Any other owner therefore keeps it, and a reference that has come and gone leaves no trace.
+ * 3. A count can deceive in two ways, and each touches the object, which then keeps it: a counted
+ *    edge leaves its holder (pobj_edge_leaves), or a detached thread drops a reference while the
+ *    collector is reading counts (pobj_release).
+ * 4. An upgrade of a target asks a weakref to its face whether it is garbage.
+ * 5. tp_clear only marks a target. At "stop", cycles.c frees the marked ones in order.
+ *
+ * Leaving an edge out is always safe, since its target then has an owner that is not explained. */
+#include "mirror.h"
 
 typedef struct {
-    PyObject_VAR_HEAD
-    pobj_object *object; /* NULL once the mirror is gone */
-    PyObject *wrapper;
-    bool reports_pin;
-    PyObject *children[];
+    PyObject_HEAD
+    pobj_object *native; /* held; NULL once the mirror has let go */
+    PyObject *weakref;   /* to this proxy, if the object had weak references */
 } Proxy;
 
-typedef struct {
-    pobj_object *object; /* held */
-    Proxy *proxy;
-    PyObject *weakref; /* to the proxy, if the object had weak references */
-    uint32_t edges_in, edges_out;
-} entry;
+_Static_assert(offsetof(Proxy, native) == offsetof(pobj_wrapper, native), "a face is either");
 
-typedef struct {
-    entry *entries;
-    uint32_t *edges; /* entry indexes: the first entry's children, then the second's, ... */
-    size_t size, capacity, edge_count, edge_capacity;
-} mirror;
+/* A wrapper that dies takes its report along, and its targets then survive this collection. Only
+ * with the GIL can a finalizer do that to garbage, so only there are wrappers held, at little cost.
+ */
+#ifdef Py_GIL_DISABLED
+#define HOLDS_WRAPPERS false
+#else
+#define HOLDS_WRAPPERS true
+#endif
 
-static mirror current;
-static _Atomic bool busy;        /* in the callback, which Python code could also call */
-static _Atomic unsigned changes; /* odd while the mirror's references and flags may disagree */
+static snapshot current;
+static struct {
+    uint32_t *targets;
+    size_t count, capacity;
+} proxied;
+static bool young_only, out_of_memory, needs_weakrefs; /* of the walk under way */
+
+static _Atomic unsigned changes; /* odd while POBJ_PROXIED and its reference may disagree */
 static pobj_lock complete_lock;
 static bool complete; /* under complete_lock: other threads may read `current` */
 
-/* ---- Proxies ---- */
+static PyTypeObject Proxy_Type;
 
-static int proxy_traverse(PyObject *self, visitproc visit, void *arg)
+static bool is_proxy(PyObject *face) { return Py_IS_TYPE(face, &Proxy_Type); }
+
+/* ---- What the collector sees. It has the GIL, or has stopped the world. ---- */
+
+static uint32_t own_run(pobj_object *object)
 {
-    Proxy *proxy = (Proxy *)self;
-    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++)
-        Py_VISIT(proxy->children[i]);
-    Py_VISIT(proxy->wrapper);
-    if (proxy->reports_pin)
-        Py_VISIT(proxy->wrapper);
-    if (proxy->object && !(atomic_load(&proxy->object->flags) & POBJ_TOUCHED))
-        Py_VISIT(self);
+    uint32_t index = object->mirror_index; /* which an earlier collection may have left */
+    return index < current.run_count && current.runs[index].object == object ? index : NO_RUN;
+}
+
+static bool is_explained(pobj_object *object, const target *item)
+{
+    if (!atomic_load(&pobj_sealed))
+        atomic_store(&pobj_sealed, true);
+    /* The count first: a release touches before it counts. The one more is the wrapper's, or ours.
+     */
+    uint64_t word = atomic_load(&object->word);
+    if (POBJ_STRONG(word) != (uint64_t)item->edges_in + 1 ||
+        (atomic_load(&object->flags) & POBJ_TOUCHED))
+        return false;
+    /* Without a weakref, an upgrade could not learn the verdict. */
+    return POBJ_WEAK(word) == 1 ||
+           (is_proxy(item->face) ? ((Proxy *)item->face)->weakref : atomic_load(&object->weakref));
+}
+
+int mirror_traverse(PyObject *face, visitproc visit, void *arg)
+{
+    if (!complete || !native_of(face))
+        return 0;
+    pobj_object *object = native_of(face);
+    uint32_t index;
+    if (atomic_load(&object->flags) & POBJ_MIRRORED) {
+        const target *item = &current.targets[object->mirror_index];
+        if (item->face != face) /* wrapped since the walk: its proxy goes on standing for it */
+            return 0;
+        if (is_explained(object, item))
+            Py_VISIT(face);
+        index = item->run;
+    } else {
+        index = own_run(object);
+    }
+    if (index != NO_RUN && current.runs[index].held)
+        Py_VISIT(face);
+    for (uint32_t i = 0; index != NO_RUN && i < current.runs[index].count; i++)
+        Py_VISIT(current.targets[current.edges[current.runs[index].first + i]].face);
     return 0;
 }
 
-/* The mark outlasts the mirror, for an upgrade that was under way and for revived garbage. */
-static void proxy_finalize(PyObject *self)
+int mirror_clear(PyObject *face)
 {
-    pobj_object *object = ((Proxy *)self)->object;
-    if (object && POBJ_WEAK(atomic_load(&object->word)) > 1)
-        atomic_fetch_or(&object->flags, POBJ_CONDEMNED);
-}
-
-static int proxy_clear(PyObject *self)
-{
-    proxy_finalize(self);
-    if (((Proxy *)self)->object)
-        pobj_clear(((Proxy *)self)->object);
+    pobj_object *object = native_of(face);
+    uint32_t flags = object ? atomic_load(&object->flags) : 0;
+    if ((flags & POBJ_MIRRORED) && is_proxy(face) == !!(flags & POBJ_PROXIED))
+        atomic_fetch_or(&object->flags, POBJ_CLEARED | POBJ_CONDEMNED);
     return 0;
 }
 
-/* let_go has emptied it. */
 static void proxy_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
-    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(self)))
-        PyObject_ClearWeakRefs(self);
+    Py_XDECREF(((Proxy *)self)->weakref);
+    PyObject_ClearWeakRefs(self);
     PyObject_GC_Del(self);
 }
 
-#define PROXY_TYPE(flags)                                                                          \
-    {PyVarObject_HEAD_INIT(NULL, 0).tp_name = "pyobjpreserve._runtime.Proxy",                      \
-     .tp_basicsize = sizeof(Proxy),                                                                \
-     .tp_itemsize = sizeof(PyObject *),                                                            \
-     .tp_traverse = proxy_traverse,                                                                \
-     .tp_finalize = proxy_finalize,                                                                \
-     .tp_clear = proxy_clear,                                                                      \
-     .tp_dealloc = proxy_dealloc,                                                                  \
-     .tp_flags =                                                                                   \
-         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION | flags}
+static PyTypeObject Proxy_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve._runtime.Proxy",
+    .tp_basicsize = sizeof(Proxy),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_MANAGED_WEAKREF |
+                Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .tp_traverse = mirror_traverse,
+    .tp_clear = mirror_clear,
+    .tp_dealloc = proxy_dealloc,
+};
 
-/* Few objects have weak references, and a proxy that allows none is smaller. */
-static PyTypeObject Proxy_Type = PROXY_TYPE(0),
-                    AskableProxy_Type = PROXY_TYPE(Py_TPFLAGS_MANAGED_WEAKREF);
+/* ---- The walk. It holds spin locks, so it makes and drops no Python object. ---- */
 
-/* ---- Step 1: the walk ---- */
+#define RESERVE(items, capacity, count)                                                            \
+    pobj_reserve((void **)&(items), &(capacity), count, 1, sizeof *(items))
 
-static bool reserve_entries(size_t more)
+/* Until its proxy is made, a wrapperless target has the object itself in place of a face. */
+static void add_target(pobj_object *object, uint32_t flags, bool wrapped)
 {
-    return pobj_reserve((void **)&current.entries, &current.capacity, current.size, more,
-                        sizeof(entry));
-}
-
-/* Takes over a reference. A touch from before this moment shows in the count instead. */
-static void enter(pobj_object *object)
-{
-    object->mirror_index = (uint32_t)current.size;
-    current.entries[current.size++] = (entry){.object = object};
-    uint32_t flags = atomic_load(&object->flags);
-    while (!atomic_compare_exchange_weak(&object->flags, &flags,
-                                         (flags & ~(uint32_t)POBJ_TOUCHED) | POBJ_MIRRORED)) {
+    uint32_t index = (uint32_t)current.target_count++;
+    current.targets[index] = (target){wrapped ? atomic_load(&object->wrapper) : object, 0,
+                                      wrapped ? own_run(object) : NO_RUN};
+    object->mirror_index = index;
+    needs_weakrefs |=
+        wrapped && POBJ_WEAK(atomic_load(&object->word)) > 1 && !atomic_load(&object->weakref);
+    if (!wrapped) {
+        proxied.targets[proxied.count++] = index;
+        atomic_fetch_add(&changes, 1);
+        pobj_retain(object);
     }
+    /* A touch from before this moment is about an earlier snapshot. */
+    uint32_t added = POBJ_MIRRORED | POBJ_AGED | (wrapped ? 0 : POBJ_PROXIED);
+    while (!atomic_compare_exchange_weak(&object->flags, &flags,
+                                         (flags & ~(uint32_t)POBJ_TOUCHED) | added)) {
+    }
+    if (!wrapped)
+        atomic_fetch_add(&changes, 1);
 }
 
-static void count_edge(pobj_field *field, const char *Py_UNUSED(label), int64_t Py_UNUSED(index),
-                       void *count)
+static void count_edge(pobj_field *edge, const char *Py_UNUSED(label), int64_t Py_UNUSED(index),
+                       void *Py_UNUSED(arg))
 {
-    *(size_t *)count += pobj_target(*field) && !pobj_is_weak(*field);
-}
-
-static void follow_edge(pobj_field *field, const char *Py_UNUSED(label), int64_t Py_UNUSED(index),
-                        void *Py_UNUSED(arg))
-{
-    pobj_object *child = pobj_target(*field);
-    if (!child || pobj_is_weak(*field))
+    pobj_object *child = pobj_target(*edge);
+    if (!child || pobj_is_weak(*edge) || out_of_memory)
         return;
     uint32_t flags = atomic_load(&child->flags);
-    if (!(flags & POBJ_MIRRORED)) {
-        if (!(flags & POBJ_LINKED) && !(atomic_load(&child->word) & POBJ_WRAPPED))
-            return; /* no edges and no wrapper: it is in no cycle */
-        pobj_retain(child);
-        enter(child);
+    bool known = flags & POBJ_MIRRORED;
+    bool wrapped = known ? !(flags & POBJ_PROXIED) : atomic_load(&child->word) & POBJ_WRAPPED;
+    /* With no edges and no wrapper, it is in no cycle. */
+    if (!known && !wrapped && (!(flags & POBJ_LINKED) || (young_only && (flags & POBJ_AGED))))
+        return;
+    if (!RESERVE(current.edges, current.edge_capacity, current.edge_count) ||
+        !RESERVE(current.targets, current.target_capacity, current.target_count) ||
+        (!wrapped && !RESERVE(proxied.targets, proxied.capacity, proxied.count))) {
+        out_of_memory = true;
+        return;
     }
-    current.entries[child->mirror_index].edges_in++;
+    if (!known)
+        add_target(child, flags, wrapped);
+    target *item = &current.targets[child->mirror_index];
+    if (wrapped)
+        Py_INCREF(item->face); /* the edge keeps the pin */
+    item->edges_in++;
     current.edges[current.edge_count++] = child->mirror_index;
+    if (!(edge->private_ & POBJ_COUNTED_EDGE))
+        edge->private_ |= POBJ_COUNTED_EDGE;
 }
 
-static bool follow_edges(size_t index)
+/* Unless we hold the object, only its wrapper's reference keeps destruction from emptying it. */
+static bool count_edges(pobj_object *object, bool held)
 {
-    pobj_object *object = current.entries[index].object;
-    size_t count = 0, before = current.edge_count;
-    pobj_lock_take(&object->lock);
-    pobj_visit(object, count_edge, &count);
-    bool fits =
-        reserve_entries(count) && pobj_reserve((void **)&current.edges, &current.edge_capacity,
-                                               before, count, sizeof *current.edges);
-    if (fits && count)
-        pobj_visit(object, follow_edge, NULL);
-    pobj_lock_drop(&object->lock);
-    current.entries[index].edges_out = (uint32_t)(current.edge_count - before);
-    return fits;
-}
-
-static bool seize_root(pobj_object *object)
-{
-    if (!(atomic_load(&object->word) & POBJ_WRAPPED))
+    size_t first = current.edge_count;
+    if (!RESERVE(current.runs, current.run_capacity, current.run_count))
         return false;
-    size_t count = 0;
     pobj_lock_take(&object->lock);
-    if (atomic_load(&object->word) & POBJ_WRAPPED) /* else destruction may be emptying it */
-        pobj_visit(object, count_edge, &count);
+    if (held || (atomic_load(&object->word) & POBJ_WRAPPED))
+        pobj_visit(object, count_edge, NULL);
     pobj_lock_drop(&object->lock);
-    return count && seize(object);
+    if (current.edge_count > first) {
+        uint32_t index = (uint32_t)current.run_count++;
+        current.runs[index] =
+            (run){object, (uint32_t)first, (uint32_t)(current.edge_count - first),
+                  HOLDS_WRAPPERS && !held && refcount_try_incref(atomic_load(&object->wrapper))};
+        if (atomic_load(&object->flags) & POBJ_MIRRORED)
+            current.targets[object->mirror_index].run = index;
+        else
+            object->mirror_index = index;
+    }
+    return !out_of_memory;
 }
 
-static bool walk(void)
+/* A frozen wrapper is passed over without a write, so that a forked child goes on sharing it. */
+static bool see_root(pobj_object *object)
 {
-    pobj_object **roots;
-    size_t count;
-    atomic_fetch_add(&changes, 1);
-    bool rooted = seize_all(true, seize_root, &roots, &count) == POBJ_OK && reserve_entries(count);
-    for (size_t i = 0; rooted && i < count; i++)
-        enter(roots[i]);
-    bool ok = rooted;
-    for (size_t i = 0; ok && i < current.size; i++)
-        ok = follow_edges(i);
-    atomic_fetch_add(&changes, 1);
-    for (size_t i = 0; !rooted && i < count; i++)
-        pobj_release(roots[i]);
-    free(roots);
+    POBJ_PAUSE("mirror: found an object");
+    if (!(atomic_load(&object->word) & POBJ_WRAPPED) ||
+        (atomic_load(&object->flags) & POBJ_PROXIED) ||
+        refcount_is_frozen(atomic_load(&object->wrapper)))
+        return true;
+    return count_edges(object, false);
+}
+
+static bool walk(PyObject *wrappers)
+{
+    bool ok = wrappers || pobj_registry_walk(young_only, see_root);
+    for (Py_ssize_t i = 0; ok && wrappers && i < PyList_GET_SIZE(wrappers); i++) {
+        PyObject *item = PyList_GET_ITEM(wrappers, i);
+        if (has_native(item) && (atomic_load(&native_of(item)->flags) & POBJ_LINKED))
+            ok = see_root(native_of(item));
+    }
+    for (size_t i = 0; ok && i < proxied.count; i++)
+        ok = count_edges((pobj_object *)current.targets[proxied.targets[i]].face, true);
     return ok;
 }
 
-/* ---- Steps 2 and 3 ---- */
+/* ---- Beginning and ending ---- */
 
-static bool make_proxy(entry *item)
-{
-    uint64_t word = atomic_load(&item->object->word);
-    Proxy *proxy = item->proxy = PyObject_GC_NewVar(
-        Proxy, POBJ_WEAK(word) == 1 ? &Proxy_Type : &AskableProxy_Type, item->edges_out);
-    if (!proxy)
-        return false;
-    memset(&proxy->object, 0,
-           sizeof *proxy - offsetof(Proxy, object) + item->edges_out * sizeof(PyObject *));
-    PyObject_GC_Track(proxy); /* PyType_GenericAlloc would add a spare item */
-    bool wrapped = word & POBJ_WRAPPED;
-    bool accounted = POBJ_STRONG(word) == (uint64_t)item->edges_in + wrapped + 1;
-    if (!accounted)
-        pobj_touch(item->object);
-    if (wrapped) {
-        proxy->wrapper = Py_NewRef(atomic_load(&item->object->wrapper));
-        proxy->reports_pin = accounted;
-        Py_INCREF(proxy); /* the wrapper's: see mirror_proxy_of */
-    }
-    /* A weak reference that is made after this read touches the object. */
-    return POBJ_WEAK(word) == 1 || (item->weakref = PyWeakref_NewRef((PyObject *)proxy, NULL));
-}
-
-static void set_complete(bool value)
-{
-    pobj_lock_take(&complete_lock);
-    complete = value;
-    pobj_lock_drop(&complete_lock);
-}
-
-static bool build(void)
-{
-    if (!walk())
-        return false;
-    POBJ_PAUSE("mirror: walked");
-    for (size_t i = 0; i < current.size; i++)
-        if (!make_proxy(&current.entries[i]))
-            return false;
-    const uint32_t *edge = current.edges;
-    for (entry *item = current.entries; item < current.entries + current.size; item++) {
-        for (uint32_t i = 0; i < item->edges_out; i++)
-            item->proxy->children[i] = Py_NewRef(current.entries[*edge++].proxy);
-        item->proxy->object = item->object;
-    }
-    set_complete(true);
-    return true;
-}
-
-/* ---- The end of a collection ---- */
-
-static void let_go(pobj_object *object)
+static void drop_hold(pobj_object *object)
 {
     PyObject *wrapper = NULL;
     /* The flag and the reference go together for mirror_free_word. The release runs no other code
-     * meanwhile, because we hold the wrapper. It can wait for the interpreter, so no lock is held.
-     */
+     * meanwhile if we hold the wrapper. It can wait for the interpreter, so no lock is held. */
     atomic_fetch_add(&changes, 1);
-    atomic_fetch_and(&object->flags, ~(uint32_t)(POBJ_MIRRORED | POBJ_TOUCHED));
+    atomic_fetch_and(&object->flags, ~(uint32_t)(POBJ_MIRRORED | POBJ_PROXIED | POBJ_CLEARED));
     if (atomic_load(&object->word) & POBJ_WRAPPED) {
         wrapper = Py_NewRef(atomic_load(&object->wrapper));
+        POBJ_PAUSE("mirror: letting go");
         pobj_release(object);
     }
     atomic_fetch_add(&changes, 1);
@@ -258,57 +249,132 @@ static void let_go(pobj_object *object)
         pobj_release(object);
 }
 
-static void dismantle(void)
+/* Gives each wrapperless target a proxy, or else no face. */
+static bool make_proxies(bool ok)
 {
+    for (size_t i = 0; i < proxied.count; i++) {
+        target *item = &current.targets[proxied.targets[i]];
+        pobj_object *object = (pobj_object *)item->face;
+        Proxy *proxy = ok ? PyObject_GC_New(Proxy, &Proxy_Type) : NULL;
+        item->face = (PyObject *)proxy;
+        if (!(ok = proxy)) {
+            drop_hold(object);
+            continue;
+        }
+        proxy->native = object;
+        proxy->weakref = NULL;
+        for (uint32_t j = 0; j < item->edges_in; j++)
+            Py_INCREF(proxy);
+        PyObject_GC_Track(proxy);
+        if (POBJ_WEAK(atomic_load(&object->word)) > 1)
+            ok = (proxy->weakref = verdict_weakref((PyObject *)proxy));
+    }
+    return ok;
+}
+
+static void make_weakrefs(void)
+{
+    for (size_t i = 0; i < current.target_count; i++) {
+        PyObject *face = current.targets[i].face;
+        if (!is_proxy(face) && POBJ_WEAK(atomic_load(&native_of(face)->word)) > 1 &&
+            !atomic_load(&native_of(face)->weakref))
+            pobj_host_make_weakref(native_of(face));
+    }
+}
+
+static void set_complete(bool value)
+{
+    pobj_lock_take(&complete_lock);
+    complete = value;
+    pobj_lock_drop(&complete_lock);
+}
+
+void mirror_begin(bool young, PyObject *wrappers)
+{
+    young_only = young;
+    out_of_memory = needs_weakrefs = false;
+    bool ok = walk(wrappers);
+    POBJ_PAUSE("mirror: walked");
+    if (!make_proxies(ok)) {
+        PyErr_Clear(); /* out of memory: native cycles wait for the next collection */
+        mirror_end();
+        return;
+    }
+    if (needs_weakrefs)
+        make_weakrefs();
+    set_complete(true);
+}
+
+void mirror_let_go(const target *item)
+{
+    PyObject *face = item->face;
+    pobj_object *object = native_of(face);
+    if (is_proxy(face)) {
+        ((Proxy *)face)->native = NULL;
+        for (uint32_t i = 0; i <= item->edges_in; i++)
+            Py_DECREF(face);
+        drop_hold(object);
+        return;
+    }
+    /* The verdict outlasts the mirror, for an upgrade that is under way and for revived garbage. */
+    if (atomic_load(&object->weakref) && weakref_has_died(object))
+        atomic_fetch_or(&object->flags, POBJ_CONDEMNED);
+    atomic_fetch_and(&object->flags, ~(uint32_t)(POBJ_MIRRORED | POBJ_CLEARED));
+    for (uint32_t i = 0; i < item->edges_in; i++)
+        pobj_host_unpin(face);
+}
+
+size_t mirror_end(void)
+{
+    for (size_t i = 0; !REVIVED_GARBAGE_KEEPS_WEAKREFS && i < proxied.count; i++) {
+        Proxy *proxy = (Proxy *)current.targets[proxied.targets[i]].face;
+        if (proxy && refcount_weakref_is_dead(proxy->weakref))
+            atomic_fetch_or(&proxy->native->flags, POBJ_CONDEMNED);
+    }
     set_complete(false);
-    mirror old = current;
-    current = (mirror){0};
-    for (size_t i = 0; i < old.size; i++) {
-        Proxy *proxy = old.entries[i].proxy;
-        if (!proxy)
-            break;
-        proxy->object = NULL;
-        for (Py_ssize_t j = 0; j < Py_SIZE(proxy); j++)
-            Py_CLEAR(proxy->children[j]);
-        if (proxy->wrapper)
-            Py_DECREF(proxy);
-        Py_CLEAR(proxy->wrapper); /* still pinned */
+    atomic_store(&pobj_sealed, false);
+    size_t garbage = 0;
+    for (target *item = current.targets; item < current.targets + current.target_count; item++) {
+        if (!item->face)
+            continue;
+        if (atomic_load(&native_of(item->face)->flags) & POBJ_CLEARED) {
+            garbage++;
+            continue;
+        }
+        mirror_let_go(item);
+        item->face = NULL;
     }
-    for (size_t i = 0; i < old.size; i++) {
-        Py_XDECREF(old.entries[i].weakref);
-        Py_XDECREF(old.entries[i].proxy);
-        let_go(old.entries[i].object);
-    }
-    free(old.entries);
-    free(old.edges);
+    for (size_t i = 0; HOLDS_WRAPPERS && i < current.run_count; i++)
+        if (current.runs[i].held)
+            Py_DECREF(atomic_load(&current.runs[i].object->wrapper));
+    if (garbage)
+        free_garbage(&current, garbage);
+    free(current.runs);
+    free(current.targets);
+    free(current.edges);
+    free(proxied.targets);
+    current = (snapshot){0};
+    memset(&proxied, 0, sizeof proxied);
+    return garbage;
 }
 
 /* ---- What other threads ask ---- */
 
-/* A member for this would make every wrapper a size larger. No lock is needed: traversal happens
- * under the GIL, or with the world stopped. */
-PyObject *mirror_proxy_of(PyObject *wrapper)
-{
-    if (!complete || !current.size || !(atomic_load(&native_of(wrapper)->flags) & POBJ_MIRRORED))
-        return NULL;
-    Proxy *proxy = current.entries[native_of(wrapper)->mirror_index].proxy;
-    return proxy->wrapper == wrapper ? (PyObject *)proxy : NULL;
-}
-
 bool pobj_host_condemned(pobj_object *object)
 {
     attachment ticket;
-    if (!attach(&ticket))
+    if (!attach(&ticket)) /* which waits for a collector that is deciding */
         return true;
-    PyObject *proxy = NULL;
     bool condemned = false;
-    pobj_lock_take(&complete_lock);
-    if (complete && (atomic_load(&object->flags) & POBJ_MIRRORED)) {
-        PyObject *weakref = current.entries[object->mirror_index].weakref;
-        condemned = weakref && PyWeakref_GetRef(weakref, &proxy) <= 0;
+    if (atomic_load(&object->flags) & POBJ_PROXIED) {
+        pobj_lock_take(&complete_lock);
+        if (complete && (atomic_load(&object->flags) & POBJ_PROXIED))
+            condemned = refcount_weakref_is_dead(
+                ((Proxy *)current.targets[object->mirror_index].face)->weakref);
+        pobj_lock_drop(&complete_lock);
+    } else {
+        condemned = weakref_has_died(object);
     }
-    pobj_lock_drop(&complete_lock);
-    Py_XDECREF(proxy);
     detach(&ticket);
     return condemned;
 }
@@ -317,7 +383,7 @@ uint64_t mirror_free_word(pobj_object *object)
 {
     for (;;) {
         unsigned before = atomic_load(&changes);
-        uint64_t word = atomic_load(&object->word) - (atomic_load(&object->flags) & POBJ_MIRRORED);
+        uint64_t word = atomic_load(&object->word) - !!(atomic_load(&object->flags) & POBJ_PROXIED);
         if (before % 2 == 0 && before == atomic_load(&changes))
             return word;
         Py_BEGIN_ALLOW_THREADS
@@ -329,53 +395,11 @@ uint64_t mirror_free_word(pobj_object *object)
 /* A change that another thread had begun never ends. */
 static void after_fork_in_child(void) { atomic_fetch_and(&changes, ~1u); }
 
-/* ---- The collector's callback ---- */
-
-static bool is_full_collection(PyObject *info)
-{
-#ifdef Py_GIL_DISABLED
-    (void)info;
-    return true; /* whatever generation it reports */
-#else
-    PyObject *generation;
-    if (PyDict_GetItemStringRef(info, "generation", &generation) < 0)
-        PyErr_Clear(); /* out of memory */
-    int overflow;
-    bool full = generation && PyLong_Check(generation) &&
-                PyLong_AsLongAndOverflow(generation, &overflow) == 2;
-    Py_XDECREF(generation);
-    return full;
-#endif
-}
-
-static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)
-{
-    PyObject *phase, *info;
-    if (!PyArg_ParseTuple(args, "UO!", &phase, &PyDict_Type, &info))
-        return NULL;
-    if (atomic_exchange(&busy, true))
-        Py_RETURN_NONE;
-    dismantle(); /* at "start" too, in case the last "stop" never came */
-    if (PyUnicode_EqualToUTF8(phase, "start")) {
-        pobj_deferred_run(gate_is_open);
-        if (is_full_collection(info) && !build()) {
-            PyErr_Clear(); /* out of memory: native cycles wait for the next collection */
-            dismantle();
-        }
-    }
-    atomic_store(&busy, false);
-    Py_RETURN_NONE;
-}
-
-PyMethodDef mirror_callback = {"pyobjpreserve_mirror", on_collection, METH_VARARGS, NULL};
-
 int mirror_setup(void)
 {
-    if (PyType_Ready(&Proxy_Type) < 0 || PyType_Ready(&AskableProxy_Type) < 0)
-        return -1;
     if (pobj_on_fork(NULL, NULL, after_fork_in_child) != 0) {
         PyErr_NoMemory();
         return -1;
     }
-    return register_callback("gc", "callbacks", "append", &mirror_callback);
+    return PyType_Ready(&Proxy_Type);
 }

@@ -32,6 +32,7 @@ static pobj_unstable_table unstable_table = {
     .unbias = refcount_unbias,
     .keep_forever = refcount_keep_forever,
     .is_unique = refcount_is_unique,
+    .pace = pace,
 };
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *value)
@@ -55,21 +56,11 @@ static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *value)
     return object ? PyLong_FromVoidPtr(object) : NULL;
 }
 
-static PyObject *wrap_address(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    unsigned long long address;
-    int steal;
-    if (!PyArg_ParseTuple(args, "Kp", &address, &steal))
-        return NULL;
-    return (steal ? wrap_owned : pobj_wrap)((pobj_object *)(uintptr_t)address);
-}
-
 static PyMethodDef functions[] = {
     {"counts", counts, METH_O, NULL},
     {"live_count", live_count, METH_NOARGS,
      "live_count()\n--\n\nThe native objects not yet destroyed, in the whole process."},
     {"address_of", address_of, METH_O, NULL},
-    {"wrap_address", wrap_address, METH_VARARGS, NULL},
     {0},
 };
 
@@ -92,8 +83,9 @@ static int check_interpreter(void)
 /* Once for the process, however often the module is imported. Imports of it do not overlap. */
 static int setup(void)
 {
-    static int (*const steps[])(void) = {refcount_setup, classes_setup, drain_setup,
-                                         gate_setup,     mirror_setup,  shutdown_setup};
+    static int (*const steps[])(void) = {refcount_setup,   classes_setup,  drain_setup,
+                                         gate_setup,       verdicts_setup, mirror_setup,
+                                         collection_setup, shutdown_setup, handles_setup};
     static size_t done;
     for (; done < sizeof steps / sizeof *steps; done++)
         if (steps[done]() < 0)
@@ -105,8 +97,10 @@ static int exec_module(PyObject *module)
 {
     PyTypeObject *types[] = {&Wrapper_Type, &NativeType_Type, &Field_Type,    &WeakField_Type,
                              &Ref_Type,     &WeakRef_Type,    &ListBase_Type, &SetBase_Type,
-                             &Member_Type,  &Box_Type};
-    PyMethodDef *groups[] = {functions, class_functions, drain_functions, census_functions};
+                             &Member_Type,  &Box_Type,        &Lease_Type,    &HandleBase_Type,
+                             &Borrow_Type};
+    PyMethodDef *groups[] = {functions, class_functions, drain_functions, census_functions,
+                             pointer_functions};
     if (check_interpreter() < 0 || setup() < 0)
         return -1;
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)

@@ -1,4 +1,4 @@
-/* Ref and WeakRef: one native reference each, held from Python.
+/* Ref, Lease and WeakRef: one native reference each, held from Python.
  *
  * A Ref is itself the wrapper of an uncounted native object with one field, so that the collector
  * sees cycles through it as through any other edge. */
@@ -29,16 +29,19 @@ static pobj_object *parse_target(PyObject *args, PyObject *kwargs, const char *f
     return native_checked(value, strchr(format, ':') + 1);
 }
 
-static PyObject *ref_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+static PyObject *hold(PyTypeObject *cls, pobj_object *target)
 {
-    pobj_object *target = parse_target(args, kwargs, "O:Ref");
-    if (!target)
-        return NULL;
     holder *self = (holder *)pobj_allocate(&holder_type, 0);
     if (!self)
         return PyErr_NoMemory();
     self->target = pobj_edge_new(target, POBJ_STRONG_EDGE);
     return wrap_newborn_as(cls, &self->head);
+}
+
+static PyObject *ref_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
+{
+    pobj_object *target = parse_target(args, kwargs, "O:Ref");
+    return target ? hold(cls, target) : NULL;
 }
 
 static PyObject *ref_get(PyObject *self, PyObject *Py_UNUSED(ignored))
@@ -69,6 +72,53 @@ PyTypeObject Ref_Type = {
     .tp_methods = ref_methods,
     .tp_traverse = wrapper_traverse,
     .tp_dealloc = wrapper_dealloc,
+};
+
+/* A Lease is the destructor of a cdata that owns a reference. Calling it drops the reference, with
+ * no Python code in which a Ctrl-C could be lost. If it is never called, the reference stays. */
+typedef struct {
+    Wrapper wrapper;
+    vectorcallfunc call;
+    bool ended;
+} Lease;
+
+void lease_end(PyObject *lease) { ((Lease *)lease)->ended = true; }
+
+static PyObject *lease_call(PyObject *self, PyObject *const *Py_UNUSED(args),
+                            size_t Py_UNUSED(count), PyObject *Py_UNUSED(names))
+{
+    /* Dropping the edge in the finalizer of garbage would keep its target for one more collection.
+     * So leave that to this object's own end, which follows at once unless it is garbage too. */
+    lease_end(self);
+    Py_RETURN_NONE;
+}
+
+static void lease_dealloc(PyObject *self)
+{
+    PyObject_GC_UnTrack(self);
+    if (!((Lease *)self)->ended)
+        pobj_field_exchange(native_of(self), &((holder *)native_of(self))->target, NULL);
+    wrapper_dealloc(self);
+}
+
+PyObject *lease_new(pobj_object *target)
+{
+    PyObject *lease = hold(&Lease_Type, target);
+    if (lease)
+        ((Lease *)lease)->call = lease_call;
+    return lease;
+}
+
+PyTypeObject Lease_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve._runtime.Lease",
+    .tp_basicsize = sizeof(Lease),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
+                Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .tp_call = PyVectorcall_Call,
+    .tp_vectorcall_offset = offsetof(Lease, call),
+    .tp_traverse = wrapper_traverse,
+    .tp_dealloc = lease_dealloc,
 };
 
 typedef struct {

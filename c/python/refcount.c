@@ -76,6 +76,37 @@ void refcount_prepare(PyObject *wrapper)
 #endif
 }
 
+void refcount_retire(PyObject *wrapper)
+{
+#ifdef Py_GIL_DISABLED
+    /* A lock-free reader may still have the address of what lay here before. It increfs whatever
+     * has a count, sees its mistake and decrefs. So wait it out, and leave no count in freed
+     * memory. */
+    bool merged = !_Py_IsOwnedByCurrentThread(wrapper);
+    Py_ssize_t ours = merged ? (1 << _Py_REF_SHARED_SHIFT) | _Py_REF_MERGED : _Py_REF_MAYBE_WEAKREF;
+    for (Py_ssize_t seen = ours;
+         !_Py_atomic_compare_exchange_ssize(&wrapper->ob_ref_shared, &seen, _Py_REF_MERGED);
+         seen = ours)
+        pobj_thread_yield();
+    _Py_atomic_store_uint32_relaxed(&wrapper->ob_ref_local, 0);
+    _Py_atomic_store_uintptr_relaxed(&wrapper->ob_tid, 0);
+#else
+    (void)wrapper;
+#endif
+}
+
+bool refcount_is_frozen(PyObject *object)
+{
+#ifdef KNOWN_HEADER
+    enum { FROZEN_BIT = 1 << 3 };
+    /* The allocator keeps a freed object's page until every attached thread has moved on. */
+    return object && (_Py_atomic_load_uint8_relaxed(&object->ob_gc_bits) & FROZEN_BIT);
+#else
+    (void)object;
+    return false;
+#endif
+}
+
 void refcount_unbias(PyObject *object)
 {
 #ifdef KNOWN_HEADER

@@ -13,10 +13,15 @@
 
 /* ---- wrapper.c ---- */
 
+/* From 3.14 the interpreter keeps the attributes, inside the wrapper. See wrapper.c. */
+#define WRAPPER_HAS_DICT (PY_VERSION_HEX < 0x030E0000)
+
 typedef struct {
     PyObject_HEAD
     pobj_object *native; /* owns the wrapper's strong reference; never NULL */
+#if WRAPPER_HAS_DICT
     PyObject *dict;
+#endif
 } Wrapper;
 
 extern PyTypeObject Wrapper_Type;
@@ -32,6 +37,8 @@ static inline pobj_object *native_of(PyObject *wrapper) { return pobj_native_of(
 pobj_object *native_checked(PyObject *value, const char *what);
 /* Like native_checked, for a value that must be of a native type or of one derived from it. */
 pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what);
+/* A wrapper that the object does not know of yet. */
+PyObject *wrapper_allocate(PyTypeObject *cls, pobj_object *object);
 /* Publishes an object from pobj_allocate together with its wrapper. Takes it over on failure too.
  */
 PyObject *wrap_newborn_as(PyTypeObject *cls, pobj_object *object);
@@ -48,7 +55,7 @@ static inline PyObject *wrap_edge(pobj_field edge) { return wrap_owned(pobj_edge
 /* The field's value as a Python object. */
 PyObject *read_field(pobj_object *owner, pobj_field *field);
 /* pobj_registry_scan, for an offer() that calls seize(). */
-int seize_all(bool linked_only, bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count);
+int seize_all(bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count);
 /* Only within seize_all: adds a strong reference unless the object or its wrapper is dying. */
 bool seize(pobj_object *object);
 /* The end of a tp_dealloc. Takes over baggage, or NULL, and drops it where the stack is shallow. */
@@ -70,7 +77,10 @@ PyTypeObject *class_of_native_type(const pobj_type *type);
 /* ---- field.c, member.c, box.c, containers.c, ref.c ---- */
 
 extern PyTypeObject Field_Type, WeakField_Type, Member_Type, Box_Type, ListBase_Type, SetBase_Type,
-    Ref_Type, WeakRef_Type;
+    Ref_Type, Lease_Type, WeakRef_Type;
+/* A callable that owns a strong reference, which it drops only if it is called or ended. */
+PyObject *lease_new(pobj_object *target);
+void lease_end(PyObject *lease);
 /* The descriptors of what a native type declares. */
 PyObject *declared_field_descriptor(const pobj_type *type, const pobj_slot *slot);
 PyObject *member_descriptor(const pobj_type *type, const pobj_slot *slot);
@@ -79,12 +89,34 @@ PyObject *unbox(PyObject *wrapper);
 /* -1 with the error for a store to a read-only attribute. */
 int refuse_store(PyObject *instance, const char *name);
 
+/* Whether this is any kind of wrapper, the private ones too. */
+static inline bool has_native(PyObject *value)
+{
+    return is_wrapper(value) || Py_TYPE(value)->tp_traverse == wrapper_traverse;
+}
+
+/* ---- handle_class.c, pointers.c, arguments.c ---- */
+
+extern PyTypeObject HandleBase_Type, Borrow_Type;
+extern PyMethodDef pointer_functions[];
+int handles_setup(void);
+/* The address in a cdata, a ctypes pointer, an int or None. 0, or -1 with an exception. */
+int read_pointer(PyObject *value, uintptr_t *address);
+/* PyArg_ParseTupleAndKeywords for the arguments of a fast call. 0, or -1 with an exception. */
+int parse_fast_call(PyObject *const *args, Py_ssize_t count, PyObject *names, const char *format,
+                    char **keywords, ...);
+
 /* ---- refcount.c ---- */
 
 int refcount_setup(void);
 bool refcount_merges(void);
 /* For a wrapper that was just allocated. */
 void refcount_prepare(PyObject *wrapper);
+/* Undoes that, for a wrapper that no code has seen and that is about to be freed. */
+void refcount_retire(PyObject *wrapper);
+/* Whether gc.freeze() has put it aside; false where that does not show. The object may be NULL, or
+ * freed since this thread last ran Python code, and the answer then means nothing. */
+bool refcount_is_frozen(PyObject *object);
 /* Lets whichever thread drops an object last free it, if this thread created it. */
 void refcount_unbias(PyObject *object);
 /* Keeps an object for the life of the process, where possible with no counting at all. */
@@ -126,12 +158,46 @@ int drain_setup(void);
 
 /* ---- mirror.c ---- */
 
-extern PyMethodDef mirror_callback; /* for gc.callbacks */
 int mirror_setup(void);
-/* For tp_traverse. Borrowed: the proxy that a wrapper refers to during a collection, or NULL. */
-PyObject *mirror_proxy_of(PyObject *wrapper);
+/* Takes the snapshot. It starts from the wrappers among a list of objects or, for NULL, from the
+ * registry: from all of it, or only from what is new since the last time. */
+void mirror_begin(bool young_only, PyObject *objects);
+/* Ends the snapshot, if there is one, and frees its garbage. Returns how much that was. */
+size_t mirror_end(void);
+/* The mirror's parts of a wrapper's tp_traverse and tp_clear. */
+int mirror_traverse(PyObject *face, visitproc visit, void *arg);
+int mirror_clear(PyObject *face);
 /* The count word without the mirror's own reference. */
 uint64_t mirror_free_word(pobj_object *object);
+
+/* ---- collection.c ---- */
+
+extern PyMethodDef collection_callback; /* for gc.callbacks */
+extern _Atomic bool collector_needs_help;
+int collection_setup(void);
+void pace_actively(void);
+/* For a caller that must run no finalizer. It may detach for a moment. */
+void pace_passively(void);
+
+/* As in pobj_unstable_table. */
+static inline void pace(void)
+{
+    if (POBJ_UNLIKELY(atomic_load(&pobj_backlog) || atomic_load(&collector_needs_help)))
+        pace_actively();
+}
+
+/* ---- upgrade.c ---- */
+
+#define REVIVED_GARBAGE_KEEPS_WEAKREFS (PY_VERSION_HEX >= 0x030F0000)
+
+int verdicts_setup(void);
+/* A weakref that the collector clears as soon as it finds the face to be garbage. */
+PyObject *verdict_weakref(PyObject *face);
+/* Whether the object has such a weakref, and it has been cleared. Not under the object's lock. */
+bool weakref_has_died(pobj_object *object);
+/* At the start and at the end of a collection. */
+void verdicts_open(void);
+void verdicts_close(void);
 
 /* ---- shutdown.c ---- */
 

@@ -14,7 +14,7 @@ static void collect_at_exit(PyObject *Py_UNUSED(capsule))
         return;
     PyObject *pending = PyErr_GetRaisedException();
     /* Other callbacks do not expect a call once their modules are gone. */
-    PyObject *ours = Py_BuildValue("[N]", PyCFunction_New(&mirror_callback, NULL));
+    PyObject *ours = Py_BuildValue("[N]", PyCFunction_New(&collection_callback, NULL));
     if (ours && PyList_SetSlice(gc_callbacks, 0, PY_SSIZE_T_MAX, ours) == 0) {
         int was_enabled = PyGC_Enable();
         PyGC_Collect();

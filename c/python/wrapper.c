@@ -3,8 +3,11 @@
  * The native object is given up only in the base tp_dealloc, after subtype_dealloc has run __del__,
  * so resurrection, __slots__ and __class__ assignment need no code here.
  *
- * The base has the __dict__, so that a long chain of attributes is freed on the core's bounded
- * path. It has no weak reference list: Object adds that, so that subtype_dealloc clears weakrefs
+ * On 3.13 the base has the __dict__, so that a long chain of attributes is freed on the core's
+ * bounded path. Later versions bound that themselves, and read attributes several times faster if
+ * Object adds the __dict__ as any class would.
+ *
+ * The base has no weak reference list: Object adds that, so that subtype_dealloc clears weakrefs
  * before slots. On free-threaded builds a weakref that outlived __del__ could otherwise hand the
  * dying wrapper to a slot value's finalizer. */
 #include "runtime.h"
@@ -27,7 +30,7 @@ pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *wh
     return NULL;
 }
 
-static PyObject *allocate_wrapper(PyTypeObject *cls, pobj_object *object)
+PyObject *wrapper_allocate(PyTypeObject *cls, pobj_object *object)
 {
     PyObject *wrapper = PyType_GenericAlloc(cls, 0);
     if (wrapper) {
@@ -39,7 +42,7 @@ static PyObject *allocate_wrapper(PyTypeObject *cls, pobj_object *object)
 
 PyObject *wrap_newborn_as(PyTypeObject *cls, pobj_object *object)
 {
-    PyObject *wrapper = cls ? allocate_wrapper(cls, object) : NULL;
+    PyObject *wrapper = cls ? wrapper_allocate(cls, object) : NULL;
     if (wrapper) {
         pobj_publish_wrapped(object, wrapper);
     } else {
@@ -67,8 +70,9 @@ PyObject *pobj_wrap(pobj_object *object)
         PyErr_SetString(PyExc_ReferenceError, "pobj_wrap() was given a destroyed object");
         return NULL;
     }
+    pace_passively();
     PyTypeObject *cls = class_of_native_type(object->type);
-    PyObject *fresh = cls ? allocate_wrapper(cls, object) : NULL;
+    PyObject *fresh = cls ? wrapper_allocate(cls, object) : NULL;
     if (!fresh)
         return NULL;
     POBJ_PAUSE("wrap: allocated");
@@ -76,6 +80,7 @@ PyObject *pobj_wrap(pobj_object *object)
     if (wrapper != fresh) {
         /* Another thread won. No code has seen the loser: free it without running __del__. */
         PyObject_GC_UnTrack(fresh);
+        refcount_retire(fresh);
         PyObject_GC_Del(fresh);
         Py_DECREF(cls);
     } else {
@@ -117,7 +122,7 @@ PyObject *peek_field(const pobj_field *field, pobj_field *copy)
     pobj_object *target = field ? pobj_target(*field) : NULL;
     if (!target)
         Py_RETURN_NONE;
-    /* The edge keeps the pin. No touch is needed: the collector sees a Python reference. */
+    /* The edge keeps the pin. */
     if (!pobj_is_weak(*field) && (atomic_load(&target->word) & POBJ_WRAPPED))
         return Py_NewRef(atomic_load(&target->wrapper));
     *copy = pobj_edge_copy(*field);
@@ -167,9 +172,9 @@ bool seize(pobj_object *object)
     return alive;
 }
 
-int seize_all(bool linked_only, bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count)
+int seize_all(bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count)
 {
-    int status = pobj_registry_scan(linked_only, offer, seized, count);
+    int status = pobj_registry_scan(offer, seized, count);
     struct borrowed held = borrowed;
     borrowed = (struct borrowed){0};
     for (size_t i = 0; i < held.count; i++) {
@@ -184,6 +189,7 @@ static POBJ_HOT PyObject *create(PyTypeObject *cls)
 {
     if (cls->tp_flags & Py_TPFLAGS_IS_ABSTRACT)
         return PyErr_Format(PyExc_TypeError, "Can't instantiate abstract class %s", cls->tp_name);
+    pace();
     const pobj_type *type = native_type_of_class(cls);
     if (POBJ_UNLIKELY(type->options & POBJ_MADE_IN_C))
         return PyErr_Format(PyExc_TypeError, "cannot create %s instances: only C code makes a %s",
@@ -225,15 +231,18 @@ static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs
 
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg)
 {
+#if WRAPPER_HAS_DICT
     Py_VISIT(((Wrapper *)self)->dict);
-    PyObject *proxy = mirror_proxy_of(self);
-    Py_VISIT(proxy);
-    return 0;
+#endif
+    return mirror_traverse(self, visit, arg);
 }
 
 int wrapper_clear(PyObject *self)
 {
+    mirror_clear(self);
+#if WRAPPER_HAS_DICT
     Py_CLEAR(((Wrapper *)self)->dict);
+#endif
     return 0;
 }
 
@@ -245,20 +254,26 @@ void wrapper_free(PyObject *self, PyObject *baggage)
     PyObject_GC_Del(self);
 }
 
+#if WRAPPER_HAS_DICT
 POBJ_HOT void wrapper_dealloc(PyObject *self) { wrapper_free(self, ((Wrapper *)self)->dict); }
 
 static PyGetSetDef wrapper_getset[] = {
     {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
     {0},
 };
+#else
+POBJ_HOT void wrapper_dealloc(PyObject *self) { wrapper_free(self, NULL); }
+#endif
 
 PyTypeObject Wrapper_Type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pyobjpreserve._runtime.Wrapper",
     .tp_basicsize = sizeof(Wrapper),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+#if WRAPPER_HAS_DICT
     .tp_dictoffset = offsetof(Wrapper, dict),
     .tp_getset = wrapper_getset,
+#endif
     .tp_new = wrapper_new,
     .tp_traverse = wrapper_traverse,
     .tp_clear = wrapper_clear,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from .. import _runtime
+from .._handle import describe_pointer
 from .._object import Object, counts
 from ._names import attributes, edge_name
 
@@ -56,6 +57,8 @@ def _describe(node: Any) -> Iterator[str]:
         with contextlib.suppress(RuntimeError):  # its __init__ has not run
             yield f"{node.dtype} {list(node.shape)}{'' if node.has_data else ', released'}"
             yield str(node.name)
+    elif native == "pyobjpreserve.Handle":
+        yield describe_pointer(node)
     strong, weak, _ = counts(node)
     yield f"strong {strong}, weak {weak}"
 

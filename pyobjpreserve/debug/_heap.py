@@ -12,6 +12,8 @@ from typing import Any
 from .. import _runtime
 from ._census import Record, take_census
 
+_REFS = (_runtime.Ref, _runtime.Lease)
+
 
 class Heap:
     """A node is a Python object, or the Record of a native object whose wrapper is not at hand."""
@@ -28,7 +30,7 @@ class Heap:
         self.records = {record.address: record for record in take_census(edges=True)}
         self._nodes = {a: wrappers.get(r.wrapper_id, r) for a, r in self.records.items()}
         self._by_id = {id(self._nodes[a]): r for a, r in self.records.items()}
-        self._refs = {r.wrapper_id: r for r in self.records.values() if r.cls is _runtime.Ref}
+        self._refs = {r.wrapper_id: r for r in self.records.values() if r.cls in _REFS}
         self.edges_in = Counter(
             target for r in self.records.values() for _, _, weak, target in r.edges if not weak
         )
@@ -44,7 +46,7 @@ class Heap:
 
     def canonical(self, obj: object) -> Any:
         """Return the node of a Python object: itself, except that a Ref's is its Record."""
-        return self._refs.get(id(obj), obj) if type(obj) is _runtime.Ref else obj
+        return self._refs.get(id(obj), obj) if type(obj) in _REFS else obj
 
     def held_by_c(self, record: Record) -> int:
         """Return how many strong references are neither the wrapper's nor an edge."""
@@ -103,7 +105,7 @@ class Heap:
         children: list[Any] = []
         for child in filter(gc.is_tracked, gc.get_referents(*asked)):
             if child is not end:
-                children.append(self.canonical(child) if type(child) is _runtime.Ref else child)
+                children.append(self.canonical(child) if type(child) in _REFS else child)
                 continue
             if record := self._by_id.get(id(next(nodes))):
                 targets = (target for _, _, weak, target in record.edges if not weak)

@@ -128,7 +128,7 @@ def _step_name(heap: Heap, holder: object, held: object) -> str:
         for label, index, weak, address in source.edges:
             if address == target.address and not weak:
                 name = edge_name(source.cls, label, index)
-                return f"{'' if name.startswith('[') else '.'}{name} (native)"
+                return f"{'' if name.startswith(('[', '{')) else '.'}{name} (native)"
     return reference_name(holder, lambda value: heap.canonical(value) is held)
 
 

@@ -14,10 +14,11 @@ typedef struct {
     pobj_object head;
     pobj_field fields[3];
     volatile int state;
+    intptr_t destroyed_at;
 } node;
 
 static const pobj_type *node_type;
-static _Atomic intptr_t buffers_freed;
+static _Atomic intptr_t buffers_freed, nodes_destroyed;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static int node_init(pobj_object *self)
@@ -31,7 +32,11 @@ static void node_destroy(pobj_object *self)
     if (((node *)self)->state != ALIVE)
         abort(); /* destroyed twice */
     ((node *)self)->state = 0;
+    ((node *)self)->destroyed_at = ++nodes_destroyed;
 }
+
+/* Given a weak reference: how many nodes had been destroyed when this one was. */
+static intptr_t destroyed_at(pobj_object *self) { return ((node *)self)->destroyed_at; }
 
 const pobj_type *declare_node(void)
 {
@@ -180,6 +185,14 @@ static intptr_t upgrade_next(pobj_object *list, intptr_t steps)
     return faults;
 }
 
+/* Gives up a node for the one that its `left` holds. */
+static pobj_object *step(pobj_object *from)
+{
+    pobj_object *to = load(from, LEFT);
+    pobj_release(from);
+    return to;
+}
+
 /* ---- The table. a, b, c and d are the arguments as objects; m and n the first two as numbers. */
 
 #define OPERATIONS(X)                                                                              \
@@ -211,6 +224,8 @@ static intptr_t upgrade_next(pobj_object *list, intptr_t steps)
     X(lock_and_unlock, (pthread_mutex_lock(&mutex), pthread_mutex_unlock(&mutex)))                 \
     X(retain_and_release, (pobj_retain(a), pobj_release(a), 0))                                    \
     X(use_after_exit, (last_owned = a, last_weak = b, atexit(use_after_exit)))                     \
+    X(step, step(a))                                                                               \
+    X(destroyed_at, destroyed_at(a))                                                               \
     X(consume, consume(a))                                                                         \
     X(shuffle, shuffle(a))                                                                         \
     X(load_and_walk, walk(load(a, n), x[2].number))                                                \

@@ -23,6 +23,12 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TIMEOUT = int(os.environ.get("POBJ_TEST_TIMEOUT", "60"))
 
+# Why this machine cannot run a test that needs the key, or a false value.
+LACKING = {
+    "fork": not hasattr(os, "fork") and "there is no fork() here",
+    "/proc": not os.path.exists("/proc/self/smaps_rollup") and "it reads Linux's /proc",
+}
+
 
 def run_python(*arguments, env=None):
     return subprocess.run(
@@ -48,10 +54,11 @@ def build_with_hooks():
     return builder().build("testing", sources, ["-DPOBJ_TESTING", "-isystem", numpy.get_include()])
 
 
-def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil=False):
+def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil=False, needs=None):
     """Run the test in a child, once for each case. The child checks that nothing leaked.
 
     ``hooks`` selects the test build. ``aborts`` is the message with which the child must abort.
+    ``needs`` is a key of LACKING.
     """
 
     def decorate(function):
@@ -63,6 +70,8 @@ def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil
         def test(index):
             if needs_no_gil and "t" not in sys.abiflags:
                 pytest.skip("a thread that waits for the paused one would keep the GIL")
+            if needs and (reason := LACKING.get(needs)):
+                pytest.skip(reason)
             library = build_with_hooks() if hooks else ""
             done = run_python(
                 "-S", __file__, function.__module__, function.__name__, index, library, env=env

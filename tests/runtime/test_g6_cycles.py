@@ -128,7 +128,7 @@ def test_counts_do_not_show_the_mirror():
     first, seen = ring(), []
     with once_mirrored(lambda: seen.append((po.counts(first), attached.strong(borrow(first))))):
         gc.collect()
-    assert seen == [((2, 0, True), 3)]
+    assert seen == [((2, 0, True), 2)]
 
 
 @isolated()
@@ -197,8 +197,8 @@ def test_the_callback_survives_being_called_by_a_finalizer(phase):
 
 @isolated()
 def test_proxies_that_escape_a_collection_hold_nothing():
-    first, escaped = ring(), []
+    first, escaped = wrapperless_and_shared(), []
     with once_mirrored(lambda: escaped.extend(gc.get_referents(first))):
         gc.collect()
-    (proxy,) = [each for each in escaped if type(each).__name__ == "Proxy"]
+    proxy, _ = [each for each in escaped if type(each).__name__ == "Proxy"]
     assert gc.get_referents(proxy) == []

@@ -14,7 +14,7 @@ from pyobjpreserve.testing import race
 if sys.version_info < (3, 14):
     pytest.skip("cffi does not support free-threaded 3.13", allow_module_level=True)
 
-from pyobjpreserve.ffi import ffi, from_cdata, lib, to_cdata
+from pyobjpreserve.ffi import borrow_cdata, ffi, from_cdata, lib, to_cdata
 
 HEAD = ffi.sizeof("pobj_object")
 
@@ -265,3 +265,40 @@ def test_live_count_is_the_same_through_both_doors():
     assert lib.pobj_live_count() == po.live_count() == before + 1
     lib.pobj_release(pointer)
     assert po.live_count() == before
+
+
+def test_none_is_null_and_a_borrowed_pointer_owns_nothing():
+    node = Node()
+    assert to_cdata(None) == borrow_cdata(None) == ffi.NULL
+    assert ffi.typeof(to_cdata(None)) is ffi.typeof("pobj_object *")
+    pointer = borrow_cdata(node)
+    assert from_cdata(ptr=pointer) is node and po.counts(node).strong == 1
+
+
+def test_removing_a_cdatas_destructor_hands_its_reference_to_c():
+    node = Node()
+    pointer = to_cdata(obj=node)
+    ffi.gc(pointer, None)
+    del pointer
+    assert po.counts(node).strong == 2
+    from_cdata(borrow_cdata(node), True)
+    ffi.release(kept := to_cdata(node))
+    assert po.counts(node).strong == 1 and kept
+
+
+def test_dropping_a_cdata_runs_no_python_code_that_could_swallow_a_ctrl_c():
+    pointer, calls = to_cdata(Node()), []
+    sys.setprofile(lambda frame, event, arg: event == "call" and calls.append(frame))
+    del pointer
+    sys.setprofile(None)
+    assert calls == []
+
+
+def test_g12_a_destructor_can_call_python_while_an_exception_unwinds():
+    ran = []
+    destroy = ffi.callback("void(pobj_object *)", lambda pointer: ran.append(str(pointer)))
+    declare(name := new_name(), destroy=destroy)
+    Resource = type("Resource", (po.Object,), {}, native=name)
+    with pytest.raises(KeyError, match="mine"):
+        [Resource(), {}["mine"]]
+    assert len(ran) == 1

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import sys
 import threading
 import weakref
 
@@ -64,7 +65,8 @@ def test_g1_a_finalizer_may_resurrect_through_python_or_through_an_edge(die):
         gc.collect()
         (revived,) = refuge
         assert (revived.note, type(revived.left)) == ("kept", CNode)
-        expected = None if die is collector else revived
+        # From 3.15, the collector spares the weakrefs of garbage that a finalizer revives.
+        expected = None if die is collector and sys.version_info < (3, 15) else revived
         assert on_thread(ref) is on_thread(weak.lock) is expected
         del revived, expected
         refuge.clear()
@@ -129,7 +131,7 @@ def test_a_finalizer_that_blocks_a_collection_delays_frees_but_not_work():
     entered, leave = threading.Event(), threading.Event()
     mirrored, kept = Node(), ring()
     mirrored.child = Node()
-    weak = weakref.ref(mirrored)
+    weak = weakref.ref(mirrored.child)
     ring().right = Mortal(lambda _: (entered.set(), leave.wait()))
     collecting = threading.Thread(target=gc.collect)
     collecting.start()

@@ -1,4 +1,5 @@
-"""Random graphs against a model: what is reachable is whole, and a collection frees the rest."""
+"""Random graphs against a model: what is reachable is whole, a collection frees the rest, and each
+object is destroyed before all that it holds outside its own cycle."""
 
 import gc
 import random
@@ -27,6 +28,7 @@ class Model:
     back: "Model | None" = None
     attribute: "Model | None" = None
     destroyed: bool = False
+    order_checked: bool = False
 
     def edges(self):
         return [*self.strong.values(), *self.items]
@@ -35,10 +37,10 @@ class Model:
         return self.edges() + [self.attribute] * (self.attribute is not None)
 
 
-def closure(start):
+def closure(start, successors=Model.children):
     found, pending = dict.fromkeys(start), list(start)
     while pending:
-        for child in pending.pop().children():
+        for child in successors(pending.pop()):
             if child not in found:
                 found[child] = None
                 pending.append(child)
@@ -147,6 +149,18 @@ class Graph:
             assert _peek(attached.upgrade(model.pointer)) == _address(model)
         for model in existing:
             _check_contents(model)
+        self._check_order()
+
+    def _check_order(self):
+        for holder in self.all:
+            if not holder.destroyed or holder.order_checked or holder.kind != "node":
+                continue
+            holder.order_checked = True
+            for held in closure(holder.edges(), Model.edges):
+                on_one_cycle = holder in closure([held], Model.edges)
+                if held.destroyed and held.kind == "node" and not on_one_cycle:
+                    first, second = map(attached.destroyed_at, (holder.pointer, held.pointer))
+                    assert 0 < first < second
 
     def close(self):
         """Take everything apart by hand, which also frees cycles that have no wrapper."""
@@ -191,9 +205,9 @@ STEPS += ["name", "retain", "link_weakly", "set_attribute", "unlink"]
 
 
 @isolated()
-def test_g6_random_graphs_agree_with_a_reachability_model():
+def test_g6_random_graphs_agree_with_a_model_of_reachability_and_g11():
     gc.freeze()  # the interpreter's own objects, so that each collection is quick
-    for seed in range(120):
+    for seed in range(200):
         chance, graph, history = random.Random(seed), Graph(), []
         try:
             for _ in range(60):

@@ -13,6 +13,10 @@ from pyobjpreserve import _runtime
 from stress.native import LEFT, CNode, attached, borrow, probe, unwrap, wrap
 
 
+class Pointer(po.Handle):
+    pass
+
+
 def attempts(prepare):
     """Yield (what prepare returned, the call's outcome), failing one allocation after another."""
     for nth in itertools.count(1):
@@ -55,6 +59,10 @@ def test_g10_python_calls_raise_memory_error_and_leak_nothing():
         lambda: (po.Ref, node),
         lambda: (po.WeakRef, Node()),
         lambda: (po.RefList, [node] * 3),
+        lambda: (po.RefSet, [node]),
+        lambda: (po.RefSet().add, node),
+        lambda: (Pointer, 1 << 20),
+        lambda: (Pointer.of, 1 << 30, Pointer(1)),
         lambda: (getattr, wrapperless_child(), "left"),
         lambda: (wrapperless_list().pop,),
         lambda: (wrapperless_list().__getitem__, 0),
@@ -78,7 +86,7 @@ def test_g10_a_failed_store_changes_nothing():
             field.__set__(owner, value)
         return setattr, owner, f"f{count}", value
 
-    for count in (0, 3):  # the first table, and a larger one
+    for count in (1, 3):  # the first table, and a larger one
         for (_, owner, _, _), outcome in attempts(lambda count=count: filled(count)):
             assert isinstance(outcome, MemoryError)
             assert [field.__get__(owner) for field in fields] == ([value] * count + [None] * 4)[:4]
@@ -135,5 +143,25 @@ def test_g10_a_collection_without_memory_clears_nothing_live_and_the_next_one_wo
         gc.collect()
         assert is_whole(weak.lock())
         assert (po.live_count(), garbage[-1]()) == (size, None)
-    assert len(garbage) > 60
+    assert len(garbage) > 36  # each wrapperless child has a proxy
     callback("stop", {})
+
+
+@isolated(hooks=True)
+def test_g10_garbage_that_cannot_be_put_in_order_waits_for_the_next_collection():
+    (callback,) = gc.callbacks
+
+    def prepare():
+        ring()
+        callback("start", {"generation": 2})
+        gc.callbacks.clear()
+        gc.collect()
+        gc.callbacks.append(callback)
+        return callback, "stop", {}
+
+    left = []
+    for _ in attempts(prepare):
+        left.append(po.live_count())
+        gc.collect()
+        assert po.live_count() == 0
+    assert left[:2] == [2, 2]

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import signal
+import sys
 import threading
 import weakref
 
@@ -104,21 +105,50 @@ def test_g3_nothing_revives_a_wrapper_that_is_being_freed():
 
 @isolated("before finalizers", "after the collection", hooks=True)
 def test_g3_an_upgrade_that_the_collector_overtakes_gives_nothing(resumed):
-    """The upgrade has its count, which the mirror has not seen, and has not yet touched."""
-    first, upgrade, results = ring(), [], []
+    """The upgrade was told that all is well, and counts its reference after the verdict."""
+    first, upgrade, results, refuge = ring(), [], [], []
     weak = downgrade(first)
 
     def resume(_=None):
         results.append(upgrade.pop().finish())
 
-    watcher = weakref.ref(first, resume if resumed == "before finalizers" else None)
+    watcher = weakref.ref(first, resume if resumed == "before finalizers" else lambda _: None)
+    if resumed == "after the collection" and sys.version_info < (3, 15):
+        first.tenant = Mortal(lambda self: refuge.append(self.left))  # so that it has a count
+        first.tenant.left = first
     del first
-    with once_mirrored(lambda: upgrade.append(Paused("upgrade: tried", foreign.upgrade, weak))):
+    with once_mirrored(lambda: upgrade.append(Paused("upgrade: asked", foreign.upgrade, weak))):
         gc.collect()
     if resumed == "after the collection":
         resume()
     assert (results, watcher()) == ([0], None)
     attached.weak_release(weak)
+    refuge.clear()
+
+
+@isolated(hooks=True)
+def test_g3_an_upgrade_that_has_counted_before_the_verdict_keeps_its_object():
+    first, upgrade = ring(), []
+    weak = downgrade(first)
+    del first
+    with once_mirrored(lambda: upgrade.append(Paused("upgrade: tried", foreign.upgrade, weak))):
+        gc.collect()
+    assert is_whole(take(upgrade.pop().finish()))
+    attached.weak_release(weak)
+
+
+@isolated()
+def test_g3_garbage_without_a_wrapper_cannot_be_upgraded_either():
+    first, middle, seen = CNode(), attached.node_new(), []
+    attached.store(borrow(first), LEFT, middle)
+    attached.store(middle, LEFT, borrow(first))
+    attached.weak_retain(middle)
+    attached.release(middle)
+    watcher = weakref.ref(first, lambda _: seen.append(foreign.upgrade(middle)))
+    del first
+    gc.collect()
+    assert (seen, watcher()) == ([0], None)
+    attached.weak_release(middle)
 
 
 @isolated(hooks=True)
@@ -154,16 +184,36 @@ def test_g4_a_store_waits_for_a_load_that_has_read_the_field():
     attached.release(owner)
 
 
-@isolated("seize: about to decref", "release: crossed", hooks=True)
-def test_g4_a_collection_drops_no_python_reference_under_a_spin_lock(point):
+@isolated("seize: about to decref", "mirror: letting go", hooks=True)
+def test_g4_a_scan_drops_no_python_reference_under_a_spin_lock(point):
     """Even a decref that is not the last can detach, to wait for a mutex of the interpreter's."""
-    holder = Node()
-    holder.child = child = Node()
-    collection = Paused(point, gc.collect)
-    assert holder.child is child  # takes the object's lock
+    holder, pointer = CNode(), attached.node_new()
+    attached.store(borrow(holder), LEFT, pointer)
+    attached.release(pointer)
+
+    def collect():
+        with once_mirrored(lambda: holder.left):  # wraps it while the mirror has a proxy for it
+            gc.collect()
+
+    scan = Paused(point, collect if "mirror" in point else lambda: _runtime.census(False))
+    assert holder.left is wrap(pointer)  # takes the object's lock
     Node()  # takes the lock of its shard
-    in_fork(lambda: po.counts(child))
+    in_fork(lambda: po.counts(holder.left))
+    scan.finish()
+
+
+@isolated(
+    hooks=True, env={"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+)
+def test_g5_objects_die_without_waiting_while_a_collection_walks_their_list():
+    pointers = [attached.node_new() for _ in range(1000)]
+    kept = ring()
+    collection = Paused("mirror: found an object", gc.collect)
+    for pointer in pointers:
+        foreign.release(pointer)
+    assert po.live_count() == 2
     collection.finish()
+    assert is_whole(kept)
 
 
 # Each route to a strong reference. It is given the only name for a ring, and returns what Python
@@ -220,7 +270,6 @@ def first_wrap(first):
 
 
 def python_read(first):
-    """The one route with no touch: the collector sees the Python reference."""
     holder, _ = holder_of(first)
     ref = weakref.ref(holder)
     return holder, lambda: ref()
@@ -240,7 +289,7 @@ def test_g6_a_reference_taken_after_the_mirror_was_built_keeps_its_object(route)
 
 
 @isolated()
-def test_g6_a_first_weak_reference_touches_because_its_proxy_cannot_be_asked():
+def test_g6_a_first_weak_reference_keeps_an_object_whose_verdict_cannot_be_asked_for():
     held = [ring()]
     pointer = borrow(held[0])
     with once_mirrored(lambda: (foreign.weak_retain(pointer), held.clear())):
@@ -333,3 +382,19 @@ def test_g9_a_fork_waits_while_the_drain_thread_is_being_started():
     os.waitpid(pid, 0)
     assert waited
     release.finish()
+
+
+@isolated(0, 1)
+def test_g6_a_thread_that_moves_along_a_cycle_while_counts_are_read_keeps_it(start):
+    """The collector reads one member's count before the move, and the other's after it."""
+    wires = [probe.Tripwire() for _ in range(50)]  # so that one of them lies between the two
+    for round_ in range(len(wires)):
+        first = CNode()
+        wire = wires[round_] = probe.Tripwire()
+        second = CNode()
+        first.left, second.left = second, first
+        first.note, second.note = "first", "first"
+        wire.arm(probe.operations["step"], unwrap((first, second)[start]))
+        del first, second
+        gc.collect()
+        assert is_whole(take(wire.result()))

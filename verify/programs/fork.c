@@ -35,7 +35,7 @@ static _Noreturn void child(void)
     CHECK(pobj_deferred_settled(drain()));
     pobj_object **seized;
     size_t count;
-    CHECK(pobj_registry_scan(false, seize, &seized, &count) == POBJ_OK);
+    CHECK(pobj_registry_scan(seize, &seized, &count) == POBJ_OK);
     CHECK(count >= 2 && count <= pobj_live_count());
     for (size_t i = 0; i < count; i++)
         pobj_release(seized[i]);

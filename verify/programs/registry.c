@@ -9,20 +9,42 @@ enum { SLOTS = 16 };
 static pobj_object *slots, *anchors[THREADS];
 static _Atomic(const pobj_type *) declared[64];
 
-static void scan(bool linked_only)
+static void scan(void)
 {
     pobj_object **seized;
     size_t count, anchors_found = 0;
-    CHECK(pobj_registry_scan(linked_only, seize, &seized, &count) == POBJ_OK);
+    CHECK(pobj_registry_scan(seize, &seized, &count) == POBJ_OK);
     for (size_t i = 0; i < count; i++) {
         CHECK(pobj_shareable(pobj_word(seized[i])));
-        CHECK(!linked_only || (atomic_load(&seized[i]->flags) & POBJ_LINKED));
         for (size_t j = 0; j < THREADS; j++)
             anchors_found += seized[i] == anchors[j];
         pobj_release(seized[i]);
     }
     free(seized);
     CHECK(anchors_found == THREADS && pobj_live_count() > THREADS);
+}
+
+static size_t anchors_seen;
+
+/* Reads what the collector reads of an object that another thread may be destroying. */
+static bool see(pobj_object *object)
+{
+    CHECK(atomic_load(&object->flags) & POBJ_LINKED);
+    for (size_t i = 0; i < THREADS; i++)
+        anchors_seen += object == anchors[i];
+    dawdle();
+    return true;
+}
+
+static void walk(bool young_only)
+{
+    static _Atomic bool walking;
+    if (atomic_exchange(&walking, true))
+        return;
+    anchors_seen = 0;
+    CHECK(pobj_registry_walk(young_only, see));
+    CHECK(young_only || anchors_seen == THREADS);
+    atomic_store(&walking, false);
 }
 
 static void make_anchor(size_t thread, size_t iterations)
@@ -45,7 +67,8 @@ static void churn(size_t thread, size_t iterations)
         pobj_release(object);
         if (attached && i % 16 == 0) {
             drain();
-            scan(random_below(2));
+            scan();
+            walk(random_below(2));
         }
     }
 }
