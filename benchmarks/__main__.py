@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from . import chart, guards, memory, models, objects, peers, pipeline, scaling, tensors
+from . import chart, guards, handles, heaps, memory, models, objects, peers, pipeline, scaling, tensors
 from .measure import FULL, HEADING, QUICK
 
 # The collector goes first: PyTorch would add to its heap.
 TABLES = {
     "collector": objects.run_collector,
     "objects": objects.run,
+    "heaps": heaps.run,
+    "handles": handles.run,
     "tensors": tensors.run,
     "models": models.run,
     "guards": guards.run,

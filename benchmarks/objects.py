@@ -43,6 +43,11 @@ def run(effort: Effort) -> Iterator[Row]:
         return rounds
 
     yield from compare("Create and drop an instance", sides("cls()"), effort, nanobind=0.85)
+    if peer:
+        bare = {"ours": po.Object, "nanobind": peer.Node}
+        ten = {name: statement("cls()\n" * 10, effort, cls=cls) for name, cls in bare.items()}
+        each = {name: partial(_tenth, side) for name, side in ten.items()}
+        yield from compare("The same, of the base class itself", each, effort, nanobind=1.0)
     set_clear = sides("node.child = child; node.child = None")
     yield from compare("Set a field, then clear it", set_clear, effort, nanobind=0.75)
     yield from compare("Read a field", sides("node.child", True), effort, nanobind=0.85)

@@ -67,11 +67,15 @@ def run(effort: Effort) -> Iterator[Row]:
         "the block, shared parameters": (sharing_a_block, 1.8),
     }
     for work, (prepare, target) in cases.items():
-        # One thread runs on each CPU in turn: on a shared host, the two are often not equally fast.
-        sides = {
-            name: partial(_throughput, prepare, cpus, 2 * effort.seconds)
-            for name, cpus in [("first", (0,)), ("both", (0, 1)), ("second", (1,))]
-        }
-        rates = interleave(sides, effort.rounds)
-        alone = [(a + b) / 2 for a, b in zip(rates["first"], rates["second"], strict=True)]
-        yield Row(f"Two threads: {work}", "one thread", rates["both"], alone, "/s", at_least=target)
+        yield two_threads(work, prepare, effort, target)
+
+
+def two_threads(work: str, prepare: Prepare, effort: Effort, target: float | None) -> Row:
+    # One thread runs on each CPU in turn: on a shared host, the two are often not equally fast.
+    sides = {
+        name: partial(_throughput, prepare, cpus, 2 * effort.seconds)
+        for name, cpus in [("first", (0,)), ("both", (0, 1)), ("second", (1,))]
+    }
+    rates = interleave(sides, effort.rounds)
+    alone = [(a + b) / 2 for a, b in zip(rates["first"], rates["second"], strict=True)]
+    return Row(f"Two threads: {work}", "one thread", rates["both"], alone, "/s", at_least=target)

@@ -51,7 +51,7 @@ def wrapperless_child():
 
 @isolated(hooks=True)
 def test_g10_python_calls_raise_memory_error_and_leak_nothing():
-    node = Node()
+    node, addresses = Node(), itertools.count(1)
     for prepare in (
         lambda: (po.Object,),
         lambda: (CNode,),
@@ -61,8 +61,8 @@ def test_g10_python_calls_raise_memory_error_and_leak_nothing():
         lambda: (po.RefList, [node] * 3),
         lambda: (po.RefSet, [node]),
         lambda: (po.RefSet().add, node),
-        lambda: (Pointer, 1 << 20),
-        lambda: (Pointer.of, 1 << 30, Pointer(1)),
+        lambda: (Pointer, next(addresses)),
+        lambda: (Pointer.of, next(addresses), Pointer(next(addresses))),
         lambda: (getattr, wrapperless_child(), "left"),
         lambda: (wrapperless_list().pop,),
         lambda: (wrapperless_list().__getitem__, 0),

@@ -384,17 +384,21 @@ def test_g9_a_fork_waits_while_the_drain_thread_is_being_started():
     release.finish()
 
 
-@isolated(0, 1)
-def test_g6_a_thread_that_moves_along_a_cycle_while_counts_are_read_keeps_it(start):
-    """The collector reads one member's count before the move, and the other's after it."""
-    wires = [probe.Tripwire() for _ in range(50)]  # so that one of them lies between the two
-    for round_ in range(len(wires)):
-        first = CNode()
-        wire = wires[round_] = probe.Tripwire()
-        second = CNode()
-        first.left, second.left = second, first
-        first.note, second.note = "first", "first"
-        wire.arm(probe.operations["step"], unwrap((first, second)[start]))
-        del first, second
+@isolated()
+def test_g6_a_thread_that_moves_along_a_cycle_while_counts_are_read_is_seen():
+    """The collector reads where it is going before the move, and where it was after the move."""
+    first = ring()
+    second, pointer, given_up = first.left, unwrap(first), []
+
+    def gives_up_its_pin(wrapper):
+        return any(each is wrapper for each in gc.get_referents(wrapper))
+
+    def read_around_a_move():
+        given_up.append(gives_up_its_pin(second))
+        assert foreign.step(pointer) == borrow(second)
+        given_up.append(gives_up_its_pin(first))
+
+    with once_mirrored(read_around_a_move):
         gc.collect()
-        assert is_whole(take(wire.result()))
+    attached.release(borrow(second))
+    assert given_up == [True, False]
