@@ -8,7 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from . import chart, guards, handles, heaps, memory, models, objects, peers, pipeline, scaling, tensors
+from . import (
+    chart,
+    guards,
+    handles,
+    heaps,
+    memory,
+    models,
+    objects,
+    peers,
+    pipeline,
+    scaling,
+    tensors,
+)
 from .measure import FULL, HEADING, QUICK
 
 # The collector goes first: PyTorch would add to its heap.

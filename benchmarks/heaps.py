@@ -34,7 +34,9 @@ def _build(side: str, objects: int) -> dict[str, float]:
     cls = {"ours": Ours, "plain": Plain}[side]
     moments: list[float] = []
     # Around the runtime's own callback, at both ends.
-    gc.callbacks.insert(0, lambda phase, _: phase == "start" and moments.append(time.perf_counter()))
+    gc.callbacks.insert(
+        0, lambda phase, _: phase == "start" and moments.append(time.perf_counter())
+    )
     gc.callbacks.append(lambda phase, _: phase == "stop" and moments.append(time.perf_counter()))
     heap = []
     for _ in range(objects // 2):
@@ -67,7 +69,10 @@ def run(effort: Effort) -> Iterator[Row]:
             ours, plain = ([each[key] for each in found] for found in figures.values())
             yield Row(f"{work}, {objects:,} objects", "plain", ours, plain, unit, at_most=limit)
 
-    for work, code in [("Read an ordinary attribute", "obj.note"), ("Call a method", "obj.method()")]:
+    for work, code in [
+        ("Read an ordinary attribute", "obj.note"),
+        ("Call a method", "obj.method()"),
+    ]:
         sides = {}
         for side, cls in {"ours": Ours, "plain": Plain}.items():
             obj: Any = cls()

@@ -41,6 +41,8 @@ class Handle(_runtime.HandleBase, Object, native="pyobjpreserve.Handle"):
         if retain is not None and free is None:
             raise TypeError(f"{cls.__name__} has retain= but no free= to drop the reference again")
         cls.__handle__ = (family, free, retain)
+        if next(base for base in cls.__mro__ if "find" in vars(base)) is _runtime.HandleBase:
+            cls.find = cls._make_finder(family)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {describe_pointer(self)}>"

@@ -15,6 +15,11 @@ from .scenario import all_scenarios
 
 ROW = "{:<28} {:<8} {:>7} {:>7} {:>11} {:>8}"
 GROWTH_LIMIT_MIB = 32
+POISON = {
+    "MALLOC_PERTURB_": "165",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
+    "G_SLICE": "always-malloc",
+}
 SETTINGS = ("threads", "iterations", "seed", "seconds", "timeout")
 
 
@@ -27,6 +32,7 @@ def parse(names: list[str]) -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(10**6), help="default: random")
     add("--seconds", type=float, default=0, help="repeat each scenario's pass for this long")
     add("--timeout", type=float, default=120, help="seconds before a pass is a hang (default: 120)")
+    add("--poison", action="store_true", help="have glibc overwrite memory as it is freed")
     add("--list", action="store_true", help="describe the scenarios")
     options = parser.parse_args()
     if min(options.threads, options.iterations, options.timeout) <= 0 or options.seconds < 0:
@@ -47,7 +53,8 @@ def run_child(name: str, options: argparse.Namespace) -> tuple[int | None, str, 
     with subprocess.Popen(
         [sys.executable, "-m", "stress.child", json.dumps(settings)],
         cwd=Path(__file__).parent.parent,
-        env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONOPTIMIZE": ""},
+        env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONOPTIMIZE": ""}
+        | (POISON if options.poison else {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -90,7 +97,7 @@ def run_one(name: str, options: argparse.Namespace) -> bool:
         version = sysconfig.get_python_version() + sys.abiflags
         print(
             f"{errors}\nRepeat with: PY={version} ./dev stress {name} --threads {options.threads} "
-            f"--iterations {options.iterations} {again}\n"
+            f"--iterations {options.iterations} {again}{' --poison' * options.poison}\n"
         )
     return verdict == "ok"
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-COPIED = ("c", "pyobjpreserve", "stress", "tests")
+COPIED = ("c", "examples", "pyobjpreserve", "stress", "tests")
 HANG_SECONDS = 25  # more than any test waits by itself
 TESTS_FAILED = 1  # the exit status of pytest and of stress; a crash of pytest itself is negative
 

@@ -299,7 +299,9 @@ static PyObject *alone(PyObject *(*step)(Sweep *, PyObject *), PyObject *self, P
 ALONE(take)
 ALONE(run)
 ALONE(give)
-ALONE(seed) ALONE(reaches) ALONE(finish)
+ALONE(seed)
+ALONE(reaches)
+ALONE(finish)
 
     static PyObject *sweep_next(PyObject *self)
 {

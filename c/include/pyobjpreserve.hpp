@@ -1,17 +1,34 @@
-// Owning pointers for C++17, over the C interface. The thread rules of pyobjpreserve.h apply.
+// Owning pointers and classes for C++17, over the C interface. The thread rules of pyobjpreserve.h
+// apply.
 //
-// T is pobj_object, or a standard-layout struct whose first member is one. As with shared_ptr,
-// threads may share the object but not one pointer variable that changes: use a field for that.
-// The collector cannot see these pointers, so a cycle through one is never freed.
+// T is pobj_object, a standard-layout struct whose first member is one, or a class derived from
+// pobj::object. As with shared_ptr, threads may share the object but not one pointer variable that
+// changes. The collector cannot see these pointers, so a cycle through one is never freed. A
+// pobj::field or a pobj::vector has neither limit.
 #ifndef PYOBJPRESERVE_HPP
 #define PYOBJPRESERVE_HPP
 
+#include <functional>
 #include <type_traits>
 #include <utility>
 
 #include "pyobjpreserve.h"
 
 namespace pobj {
+
+class object;
+
+namespace detail {
+
+// The native object of a C++ class. The instance lies behind it, in the same block.
+struct cell {
+    pobj_object head;
+    object *instance; // null before its construction ends, and once its destruction begins
+};
+
+template <class T> constexpr bool is_class = std::is_base_of_v<object, T>;
+
+} // namespace detail
 
 // One strong reference, or none.
 template <class T = pobj_object> class ptr {
@@ -20,6 +37,14 @@ template <class T = pobj_object> class ptr {
     constexpr ptr(decltype(nullptr)) noexcept {}
     ptr(const ptr &other) noexcept : object_(other.object_) { pobj_retain(object_); }
     ptr(ptr &&other) noexcept : object_(other.detach()) {}
+    template <class U, std::enable_if_t<
+                           std::disjunction_v<std::is_same<T, pobj_object>,
+                                              std::conjunction<std::is_convertible<U *, T *>,
+                                                               std::is_base_of<pobj::object, T>>>,
+                           int> = 0>
+    ptr(ptr<U> derived) noexcept : object_(derived.detach())
+    {
+    }
     ~ptr()
     {
         if (object_) // an empty pointer needs no pobj_import()
@@ -56,9 +81,15 @@ template <class T = pobj_object> class ptr {
     pobj_object *object() const noexcept { return object_; }
     T *get() const noexcept
     {
-        static_assert(std::is_standard_layout_v<T> && sizeof(T) >= sizeof(pobj_object),
-                      "T must be a standard-layout struct whose first member is a pobj_object");
-        return reinterpret_cast<T *>(object_);
+        if constexpr (detail::is_class<T>) {
+            return object_ ? static_cast<T *>(reinterpret_cast<detail::cell *>(object_)->instance)
+                           : nullptr;
+        } else {
+            static_assert(std::is_standard_layout_v<T> && sizeof(T) >= sizeof(pobj_object),
+                          "T must derive from pobj::object, or be a standard-layout struct whose "
+                          "first member is a pobj_object");
+            return reinterpret_cast<T *>(object_);
+        }
     }
     T *operator->() const noexcept { return get(); }
     T &operator*() const noexcept { return *get(); }
@@ -99,5 +130,14 @@ template <class T = pobj_object> class weak_ptr {
 };
 
 } // namespace pobj
+
+template <class T> struct std::hash<pobj::ptr<T>> {
+    size_t operator()(const pobj::ptr<T> &pointer) const noexcept
+    {
+        return std::hash<pobj_object *>()(pointer.object());
+    }
+};
+
+#include "pyobjpreserve_classes.hpp"
 
 #endif

@@ -215,21 +215,42 @@ static PyObject *handle_find_or_create(PyObject *cls, PyObject *const *args, Py_
     return wrapper;
 }
 
-static PyObject *handle_find(PyObject *cls, PyObject *const *args, Py_ssize_t count,
-                             PyObject *names)
+static PyObject *find_in(PyObject *family, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static char *keywords[] = {"pointer", NULL};
     PyObject *pointer = count ? args[0] : NULL;
     uintptr_t address;
-    if ((names || count != 1) &&
-        parse_fast_call(args, count, names, "O:find", keywords, &pointer) < 0)
+    if (((names || count != 1) &&
+         parse_fast_call(args, count, names, "O:find", keywords, &pointer) < 0) ||
+        read_pointer(pointer, &address) < 0)
         return NULL;
-    PyObject *kind = read_pointer(pointer, &address) < 0 ? NULL : kind_of((PyTypeObject *)cls);
-    if (!kind)
-        return NULL;
-    PyObject *wrapper = table_find(family_of(kind), address);
-    Py_DECREF(kind);
+    PyObject *wrapper = table_find(family, address);
     return wrapper ? wrapper : Py_NewRef(Py_None);
+}
+
+static PyObject *handle_find(PyObject *cls, PyObject *const *args, Py_ssize_t count,
+                             PyObject *names)
+{
+    PyObject *kind = kind_of((PyTypeObject *)cls);
+    PyObject *found = kind ? find_in(family_of(kind), args, count, names) : NULL;
+    Py_XDECREF(kind);
+    return found;
+}
+
+#define FIND_DOC                                                                                   \
+    "The live, open handle of that address in this family, or None. A stale pointer is safe."
+
+/* find() for one family. Unlike a class method it is not bound anew, or counted, at each call. */
+static PyObject *make_finder(PyObject *Py_UNUSED(cls), PyObject *family)
+{
+    static PyMethodDef definition = {"find", AS_METHOD(find_in), METH_FASTCALL | METH_KEYWORDS,
+                                     "find(pointer)\n--\n\n" FIND_DOC};
+    PyObject *finder = PyCFunction_New(&definition, family);
+#if PY_VERSION_HEX >= 0x030E0000
+    if (finder)
+        PyUnstable_Object_EnableDeferredRefcount(finder);
+#endif
+    return finder;
 }
 
 /* ---- Using it ---- */
@@ -359,8 +380,8 @@ PyTypeObject Borrow_Type = {
 
 static PyMethodDef handle_methods[] = {
     {"find", AS_METHOD(handle_find), METH_FASTCALL | METH_KEYWORDS | METH_CLASS,
-     "find($type, /, pointer)\n--\n\n"
-     "The live, open handle of that address in this family, or None. A stale pointer is safe."},
+     "find($type, /, pointer)\n--\n\n" FIND_DOC},
+    {"_make_finder", make_finder, METH_O | METH_STATIC, NULL},
     {"of", AS_METHOD(handle_find_or_create), METH_FASTCALL | METH_KEYWORDS | METH_CLASS,
      "of($type, /, pointer, owner=None, *, steal=False)\n--\n\n"
      "Find the handle, or create it without calling __init__. None for NULL.\n\n"

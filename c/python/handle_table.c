@@ -1,8 +1,8 @@
 /* Finding a handle by its family and address.
  *
  * The table owns nothing. A handle leaves it just before its `free` runs, since the address can be
- * reused from then on. A search reaches the wrapper through a weakref, which refuses one that is
- * dying or that the collector has condemned.
+ * reused from then on. Each handle has a weakref to its wrapper, which tells a search that the
+ * collector has condemned it.
  *
  * Only attached threads take these locks, and none detaches under one, so os.fork() finds them
  * free. */
@@ -57,32 +57,26 @@ static void resize(struct shard *shard, size_t capacity)
     free(old);
 }
 
-/* Under the shard's lock. */
-static PyObject *weakref_of(handle *entry)
+/* Under the shard's lock. A new reference, unless it is closed, dying or condemned. The collector
+ * cannot decide between the two steps, since this thread stays attached. */
+static PyObject *wrapper_of(handle *entry)
 {
-    pobj_lock_take(&entry->head.lock); /* pobj_disown takes the weakref away under it */
-    PyObject *weakref = Py_XNewRef(atomic_load(&entry->head.weakref));
+    if (!entry || !handle_is_open(entry))
+        return NULL;
+    pobj_lock_take(&entry->head.lock); /* holds up pobj_disown, so both objects' memory stays */
+    PyObject *weakref = atomic_load(&entry->head.weakref),
+             *wrapper = atomic_load(&entry->head.wrapper);
+    bool alive = weakref && !refcount_weakref_is_dead(weakref) && refcount_try_incref(wrapper);
     pobj_lock_drop(&entry->head.lock);
-    return weakref;
-}
-
-static PyObject *open_weakref(PyObject *weakref)
-{
-    PyObject *wrapper = NULL;
-    if (weakref)
-        PyWeakref_GetRef(weakref, &wrapper);
-    Py_XDECREF(weakref);
-    return wrapper;
+    return alive ? wrapper : NULL;
 }
 
 PyObject *table_find(PyObject *family, uintptr_t address)
 {
     struct shard *shard = lock_shard(address);
-    handle *entry = shard->capacity ? *search(shard, family, address) : NULL;
-    PyObject *weakref = entry && handle_is_open(entry) ? weakref_of(entry) : NULL;
+    PyObject *wrapper = shard->capacity ? wrapper_of(*search(shard, family, address)) : NULL;
     pobj_lock_drop(&shard->lock);
-    POBJ_PAUSE("handle: found");
-    return open_weakref(weakref);
+    return wrapper;
 }
 
 /* Whether another thread has entered it and is about to open it. That runs no Python code. */
@@ -94,10 +88,9 @@ static bool is_being_born(handle *entry)
 
 static bool is_dying(handle *entry) { return !(atomic_load(&entry->head.word) & POBJ_WRAPPED); }
 
-typedef enum { ENTERED, TRY_AGAIN, STILL_OWNED, NO_MEMORY } outcome;
+typedef enum { ENTERED, TAKEN, TRY_AGAIN, STILL_OWNED, NO_MEMORY } outcome;
 
-/* With TRY_AGAIN, *weakref may be that of an open handle. `spent` is one that gave nothing. */
-static outcome try_to_enter(struct shard *shard, handle *self, PyObject *spent, PyObject **weakref)
+static outcome try_to_enter(struct shard *shard, handle *self, PyObject **rival)
 {
     if (shard->size >= shard->capacity)
         resize(shard, shard->capacity ? 2 * shard->capacity : FIRST_CAPACITY);
@@ -106,13 +99,11 @@ static outcome try_to_enter(struct shard *shard, handle *self, PyObject *spent, 
     handle **link = search(shard, family_of(self->kind), self->address), *entry = *link;
     if (entry && is_being_born(entry))
         return TRY_AGAIN;
-    if (entry && (atomic_load(&entry->state) & HANDLE_READY)) {
-        if (!handle_is_open(entry) && is_sole_owner(entry->kind) && !is_dying(entry))
-            return STILL_OWNED;
-        *weakref = handle_is_open(entry) ? weakref_of(entry) : NULL;
-        if (*weakref && *weakref != spent)
-            return TRY_AGAIN;
-    }
+    if ((*rival = wrapper_of(entry)))
+        return TAKEN;
+    if (entry && (atomic_load(&entry->state) & HANDLE_CLOSED) && is_sole_owner(entry->kind) &&
+        !is_dying(entry))
+        return STILL_OWNED;
     /* An entry that is still here has no more use for its address, and makes way. */
     self->next_in_table = entry ? entry->next_in_table : NULL;
     self->fork_epoch = atomic_load(&pobj_fork_epoch);
@@ -123,22 +114,17 @@ static outcome try_to_enter(struct shard *shard, handle *self, PyObject *spent, 
 
 int table_enter(handle *self, PyObject **rival)
 {
-    PyObject *spent = NULL;
     outcome result;
-    do {
-        PyObject *weakref = NULL;
+    for (;;) {
         struct shard *shard = lock_shard(self->address);
-        result = try_to_enter(shard, self, spent, &weakref);
+        result = try_to_enter(shard, self, rival);
         pobj_lock_drop(&shard->lock);
-        *rival = result == TRY_AGAIN ? open_weakref(Py_XNewRef(weakref)) : NULL;
-        Py_XSETREF(spent, weakref);
-        if (result == TRY_AGAIN && !spent) {
-            Py_BEGIN_ALLOW_THREADS
-            pobj_thread_yield();
-            Py_END_ALLOW_THREADS
-        }
-    } while (result == TRY_AGAIN && !*rival);
-    Py_XDECREF(spent);
+        if (result != TRY_AGAIN)
+            break;
+        Py_BEGIN_ALLOW_THREADS
+        pobj_thread_yield();
+        Py_END_ALLOW_THREADS
+    }
     if (result == NO_MEMORY)
         PyErr_NoMemory();
     if (result == STILL_OWNED)
@@ -146,7 +132,7 @@ int table_enter(handle *self, PyObject **rival)
                      "the pointer %p belongs to a closed handle, which will free it when its last "
                      "borrow ends",
                      (void *)self->address);
-    return result == ENTERED ? 1 : result == TRY_AGAIN ? 0 : -1;
+    return result == ENTERED ? 1 : result == TAKEN ? 0 : -1;
 }
 
 void table_remove(handle *self)

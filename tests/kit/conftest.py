@@ -32,11 +32,11 @@ def compile_source():
 
 @pytest.fixture(scope="session")
 def build_module(compile_source, tmp_path_factory):
-    def build(name, include=None):
+    def build(name, include=None, options=()):
         source = NATIVE / name
         library = tmp_path_factory.mktemp("native") / f"{source.stem}.so"
         linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-        options = ["-shared", "-fPIC", "-pthread", *linking, "-o", library]
+        options = ["-shared", "-fPIC", "-pthread", *linking, *options, "-o", library]
         compile_source(source, *options, include=include)
         spec = importlib.util.spec_from_file_location(source.stem, library)
         module = importlib.util.module_from_spec(spec)

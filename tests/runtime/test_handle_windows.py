@@ -40,13 +40,13 @@ def test_of_waits_for_a_handle_that_another_thread_is_creating():
 
 
 @isolated(hooks=True)
-def test_a_find_that_the_last_decref_overtakes_gives_nothing():
-    thing = Thing(1)
-    finding = Paused("handle: found", Thing.find, 1)
-    del thing
-    strangers = [Thing(address) for address in range(2, 100)]
-    assert finding.finish() is None and freed == [1]
-    strangers.clear()
+def test_a_handle_that_is_being_freed_is_not_found_and_makes_way():
+    box = [Thing(1)]
+    dying = Paused("dealloc: about to disown", box.clear)
+    assert Thing.find(1) is None
+    successor = Thing.of(1)
+    dying.finish()
+    assert Thing.find(1) is successor and freed == [1]
 
 
 @isolated("dropped", "closed", "garbage")

@@ -85,7 +85,7 @@ inline upgrade()
             fi;
             flagged = false
         }
-    :: strong[mine] == 0
+    :: strong[mine] == 0 || (strong[mine] == wrapped[mine] && garbage[mine])
     fi
 }
 

@@ -1,0 +1,95 @@
+"""The SQLite example, through cffi where there is one and through ctypes."""
+
+import faulthandler
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+import pytest
+
+from pyobjpreserve.testing import race
+
+sqlite = pytest.importorskip("examples.bindings.sqlite", exc_type=ImportError)
+Connection, Error, Statement = sqlite.Connection, sqlite.Error, sqlite.Statement
+COUNT = "with recursive n(i) as (select 1 union all select i + 1 from n limit ?) select {} from n"
+
+
+def test_values_go_in_and_come_back():
+    with Connection() as db:
+        db.define("same", lambda value: value)
+        values = (None, -(2**63), 1.5, "", "naïve\0text")
+        assert db.execute(f"select {', '.join(['same(?)'] * 5)}, x'00ff'", *values) == [
+            (*values, b"\0\xff")
+        ]
+
+
+def test_errors_name_their_cause():
+    db = Connection()
+    db.define("fail", lambda: 1 / 0)
+    with pytest.raises(Error, match="no such table: missing"):
+        db.execute("select * from missing")
+    with pytest.raises(Error, match="ZeroDivisionError"):
+        db.execute("select fail()")
+    with pytest.raises(Error, match="unable to open"):
+        Connection("/no/such/folder/file.db")
+
+
+def test_a_statement_keeps_its_connection_and_is_closed_with_it():
+    rows = iter(statement := Statement(Connection(), COUNT.format("i"), 5))
+    assert next(rows) == (1,)
+    statement.owner.close()
+    with pytest.raises(ValueError, match="Connection is closed"):
+        next(rows)
+
+
+@pytest.mark.thread_unsafe(reason="counts SQLite's memory")
+def test_a_cycle_through_a_function_frees_the_statements_and_then_the_connection():
+    gc.collect()
+    before = sqlite.lib.sqlite3_memory_used()
+    db = Connection()
+    db.define("me", lambda db=db: id(db))
+    db.cache, ref = [Statement(db, "select me()") for _ in range(3)], weakref.ref(db)
+    del db
+    gc.collect()  # sqlite3_close() would refuse, and leak, if a statement were left
+    assert (ref(), sqlite.lib.sqlite3_memory_used()) == (None, before)
+
+
+def test_close_races_with_queries():
+    for _ in range(30):
+        db = Connection()
+        db.define("twice", lambda i: 2 * i)
+
+        def query(db=db):
+            with pytest.raises((ValueError, Error), match="closed"):
+                while True:
+                    assert db.execute(COUNT.format("sum(twice(i))"), 10) == [(110,)]
+
+        race(query, query, lambda db=db: (time.sleep(0.001), db.close()))
+
+
+@pytest.mark.thread_unsafe(reason="drives the collector")
+def test_a_free_may_wait_for_a_mutex_whose_holder_collects():
+    db, inside = Connection(), threading.Event()
+    statements = [Statement(db, "select 1")]
+    db.define("collect", lambda: (inside.set(), time.sleep(0.05), gc.collect())[-1])
+    faulthandler.dump_traceback_later(20, exit=True)  # nothing else can end a stopped world
+    race(lambda: db.execute("select collect()"), lambda: (inside.wait(), statements.clear()))
+    faulthandler.cancel_dump_traceback_later()
+    assert not statements
+
+
+@pytest.mark.thread_unsafe(reason="starts a process")
+@pytest.mark.iterations(1)
+@pytest.mark.skipif(
+    not hasattr(sys.modules["examples.bindings.sqlite_lib"], "ffi"),
+    reason="this run uses ctypes already",
+)
+def test_all_of_this_through_ctypes():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    environment = os.environ | {"SQLITE_WITH_CTYPES": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
