@@ -11,6 +11,16 @@ type Function = Callable[[Any], object] | None
 _INHERITED: Any = object()
 
 
+class _Family:
+    """What a direct subclass of Handle and its descendants share: a space of addresses."""
+
+    def __init__(self) -> None:
+        self.find = _runtime.HandleBase._make_finder(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Family, ()
+
+
 class Handle(_runtime.HandleBase, Object, native="pyobjpreserve.Handle"):
     """An Object that stands for a foreign pointer: a cffi cdata, a ctypes pointer or an int.
 
@@ -22,7 +32,7 @@ class Handle(_runtime.HandleBase, Object, native="pyobjpreserve.Handle"):
 
     __module__ = "pyobjpreserve"
     __slots__ = ()
-    __handle__: ClassVar[tuple[object, Function, Function]]  # the family, free and retain
+    __handle__: ClassVar[tuple[_Family, Function, Function]]  # the family, free and retain
 
     def __init_subclass__(
         cls, free: Function = _INHERITED, retain: Function = _INHERITED, **kwargs: Any
@@ -32,7 +42,7 @@ class Handle(_runtime.HandleBase, Object, native="pyobjpreserve.Handle"):
         kinds = [vars(base)["__handle__"] for base in cls.__mro__ if "__handle__" in vars(base)]
         if len({id(kind[0]) for kind in kinds}) > 1:
             raise TypeError(f"{cls.__name__} cannot be in two families of handles at once")
-        family, inherited_free, inherited_retain = kinds[0] if kinds else (object(), None, None)
+        family, inherited_free, inherited_retain = kinds[0] if kinds else (_Family(), None, None)
         free = inherited_free if free is _INHERITED else free
         retain = inherited_retain if retain is _INHERITED else retain
         for name, function in (("free", free), ("retain", retain)):
@@ -42,7 +52,7 @@ class Handle(_runtime.HandleBase, Object, native="pyobjpreserve.Handle"):
             raise TypeError(f"{cls.__name__} has retain= but no free= to drop the reference again")
         cls.__handle__ = (family, free, retain)
         if next(base for base in cls.__mro__ if "find" in vars(base)) is _runtime.HandleBase:
-            cls.find = cls._make_finder(family)  # type: ignore[method-assign]
+            cls.find = family.find  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {describe_pointer(self)}>"

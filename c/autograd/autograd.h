@@ -30,9 +30,19 @@ static inline pobj_object *native_if(PyObject *value, const pobj_type *type)
 
 /* ---- module.c ---- */
 
-enum { POLICY_CONFORM, POLICY_DISPATCH, POLICY_READ, POLICY_RECORDED, POLICY_COUNT };
+enum {
+    POLICY_CONFORM,
+    POLICY_DISPATCH,
+    POLICY_READ,
+    POLICY_RECORDED,
+    POLICY_CHANGED,
+    POLICY_STALE,
+    POLICY_COUNT
+};
 /* Calls one of the functions that Python installed; see _native.pyi. */
 PyObject *call_policy(int which, PyObject *const *args, size_t count);
+/* The same for one that returns an exception, which is raised. */
+void raise_policy(int which, PyObject *const *args, size_t count);
 bool check_count(const char *name, Py_ssize_t given, Py_ssize_t expected);
 
 /* ---- mode.c ---- */
@@ -42,12 +52,21 @@ typedef struct {
     bool watched; /* Python wants to hear of every read and every op */
 } mode_flags;
 
-extern PyTypeObject Mode_Type;
+extern PyTypeObject Mode_Type, GradSwitch_Type;
 extern PyMethodDef mode_functions[];
 int mode_setup(void);
 int read_mode(mode_flags *flags);
-/* Tells Python, if it is watching, that a tensor's data is being read. */
-int report_read(PyObject *tensor);
+/* Tells Python, if it is watching, that a tensor's data is being read: as values that may go
+ * anywhere, or only for an op, an alias or a saved record. */
+enum { READ_TRACEABLY, READ_AS_VALUES };
+int report_read(PyObject *tensor, int how);
+/* Calls a function with recording on or off, and then puts that back whatever happens. */
+PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *args, size_t count,
+                       PyObject *keywords);
+
+/* ---- running.c ---- */
+
+extern PyMethodDef running_functions[];
 
 /* ---- arrays.c ---- */
 
@@ -111,7 +130,7 @@ typedef struct {
     pobj_storage *storage; /* NULL if released */
     origin from;
     uint32_t version, rewrites; /* the storage's */
-    bool detached, guarded;
+    bool detached, guarded, stale;
 } snapshot;
 
 static inline pobj_tensor *as_tensor(PyObject *value)
@@ -121,7 +140,7 @@ static inline pobj_tensor *as_tensor(PyObject *value)
 
 /* NULL with an exception unless value is an initialised tensor. */
 pobj_tensor *checked_tensor(PyObject *value);
-enum { WITH_DATA = 1, WITH_ORIGIN = 2, EVEN_IF_STALE = 4 };
+enum { WITH_DATA = 1, WITH_ORIGIN = 2, EVEN_IF_STALE = 4, EVEN_IF_STALE_AND_STOPPED = 8 };
 /* -1 with an exception if the data is wanted and released, or the history wanted and stale. */
 int take_snapshot(PyObject *value, int wants, snapshot *shot);
 void drop_snapshot(snapshot *shot);
@@ -140,6 +159,12 @@ void mark_view(pobj_tensor *tensor, const snapshot *source, bool grad);
 PyObject *finish_tensor(pobj_tensor *tensor);
 /* Takes over from.target. The caller locks a published tensor, and drops the edge it gets back. */
 pobj_field put_origin(pobj_tensor *tensor, origin from);
+/* (serial, time) */
+static inline PyObject *moment_to_python(pobj_moment moment)
+{
+    return Py_BuildValue("Kd", (unsigned long long)moment.serial, moment.time);
+}
+
 /* (wrapper, index), or None. */
 PyObject *origin_to_python(origin from);
 /* The reverse, borrowing from the wrapper. */
@@ -181,40 +206,72 @@ extern PyTypeObject Op_Type;
 /* NULL if there is none. */
 const rule *rule_at(const Op *op, size_t position);
 
-/* ---- node.c, context.c ---- */
+/* ---- node.c, context.c, commit.c ---- */
 
 typedef struct {
     pobj_field target; /* empty for a layer's stopped input */
     uint32_t index;    /* of the target's output */
-    uint32_t position; /* an op's: among its arguments. A layer's: the input's version. */
+    uint32_t position; /* among an op's arguments, or a layer's inputs */
 } input_edge;
+
+enum { NOT_AN_OUTPUT = -1 };
 
 typedef struct {
     pobj_field tensor; /* weak or empty for an output, which would otherwise be a cycle */
     pobj_field storage;
     uint32_t version;
-    int32_t role; /* an op's: a position or SOURCE_RESULT. A layer's: which output, or -1. */
+    int32_t output : 25; /* which of the node's outputs it is, or NOT_AN_OUTPUT */
+    int32_t source : 7;  /* what an op's rules call it: a position, or SOURCE_RESULT */
 } saved_tensor;
 
 enum { NODE_READY, NODE_RUNNING, NODE_SPENT };
 
-/* Inputs and outputs are set once, before any tensor refers to the node, and read with no lock.
- * The saved tensors, the constants and the state are under the lock. */
+/* What op_node and layer_node begin with. Inputs and outputs are set once, before any tensor refers
+ * to the node, and read with no lock. The saved tensors and the state are under the lock. */
 typedef struct {
     pobj_object head;
-    Op *op;              /* NULL for a layer. An op's arrays lie behind this struct. */
-    PyObject *constants; /* an op's arguments that are not tensors */
     input_edge *inputs;
     saved_tensor *saved;
     char *outputs; /* geometries, all with the same room */
-    uint64_t serial;
+    pobj_moment made;
     uint32_t input_count, saved_count, output_count;
     uint8_t output_room, state;
-    bool distributed; /* an op's */
+    bool is_op;
     _Atomic uint8_t options;
 } graph_node;
 
-enum { NODE_KEEPS_DTYPE = 1, NODE_REUSABLE = 2 };
+/* Its inputs, saved tensors and output lie behind it, in the same block. */
+typedef struct {
+    graph_node node;
+    Op *op;
+    uint32_t
+        operand_count; /* its arguments up to the last that is a tensor or could have a gradient */
+    PyObject *constants; /* the arguments that are not tensors; under the lock */
+} op_node;
+
+/* One input of a layer, as it was when the call began. */
+typedef struct {
+    /* NULL if it had none, or in no_grad(). A weak reference that is never upgraded: it keeps the
+     * counters readable, and not the data, so a write is noticed even if the input is released. */
+    pobj_storage *storage;
+    uint32_t version;
+    bool stale; /* it is stopped, but holds values that have a history elsewhere */
+} layer_input;
+
+/* Python creates it as a context. Its arrays are blocks of their own, and `given` lies in that of
+ * the inputs. */
+typedef struct {
+    graph_node node;
+    layer_input *given;
+} layer_node;
+
+/* NULL for a layer. */
+static inline op_node *as_op(const graph_node *node)
+{
+    return node->is_op ? (op_node *)node : NULL;
+}
+
+enum { NODE_KEEPS_DTYPE = 1, NODE_REUSABLE = 2, NODE_DISTRIBUTED = 4 };
 
 extern const pobj_type *node_type;
 int node_setup(void);
@@ -223,14 +280,6 @@ extern PyTypeObject NodeBase_Type;
 static inline pobj_geometry *output_geometry(const graph_node *node, size_t index)
 {
     return (pobj_geometry *)(node->outputs + index * pobj_geometry_size(node->output_room));
-}
-
-/* A layer's, behind its edges: each input's storage when the call began, by which a write is
- * noticed even if the input is released. NULL if it had none, or in no_grad(). These are weak
- * references that are never upgraded: they keep the two counters readable, and not the data. */
-static inline pobj_storage **input_storages(input_edge *inputs, uint32_t count)
-{
-    return (pobj_storage **)(inputs + count);
 }
 
 static inline origin origin_of_input(const input_edge *edge)
@@ -260,18 +309,30 @@ int run_rules(graph_node *node, PyObject *gradient, PyObject *saved, const uint3
 /* NULL with an error unless this is a node; or a layer's, and the values a tuple that it can take.
  */
 graph_node *node_of(PyObject *self);
-graph_node *layer_of(PyObject *self, PyObject *values);
+layer_node *layer_of(PyObject *self, PyObject *values);
+PyObject *fail_as_used_twice(void);
+
+static inline bool was_written(const layer_input *input)
+{
+    return input->storage && atomic_load(&input->storage->version) != input->version;
+}
+
+/* Methods of NodeBase, described in _native.pyi. */
+PyObject *node_commit(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *node_commit_plain(PyObject *self, PyObject *result);
 
 /* ---- saved.c ---- */
 
+/* Makes the records of one tensor stand for another, which has the same geometry. */
+void replace_saved(graph_node *node, pobj_tensor *old, pobj_tensor *alias);
 /* Where the node saved one of its outputs, it must now hold it weakly. */
 void weaken_saved_outputs(graph_node *node);
+/* Gives the records of an output, which was changed in place, its present version. */
+void renew_saved(graph_node *node, uint32_t output, pobj_storage *storage);
 /* Methods of NodeBase, described in _native.pyi. */
 PyObject *node_save(PyObject *self, PyObject *values);
 PyObject *node_restore(PyObject *self, PyObject *refilling);
 PyObject *node_unsave(PyObject *self, PyObject *value);
-PyObject *node_renew(PyObject *self, PyObject *outputs);
-PyObject *node_replace(PyObject *self, PyObject *aliases);
 
 /* ---- plan.c, sweep.c ---- */
 
@@ -292,7 +353,8 @@ typedef struct {
     vertex *vertices;
     uint32_t *edges; /* NO_VERTEX where no gradient is needed */
     uint32_t *order, *table;
-    uint8_t *marks; /* for each slot */
+    uint8_t *marks;    /* for each slot */
+    bool leaves_early; /* each leaf comes as soon as its gradient is complete, and not last */
     size_t size, capacity, edge_count, edge_capacity, slot_count, table_size;
 } plan;
 

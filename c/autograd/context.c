@@ -1,19 +1,20 @@
-/* The part of Node that reads the native struct, and the steps by which a layer's context becomes
- * a node: link the inputs and attach the outputs. */
+/* The part of Node that reads the native struct, and the first step by which a layer's context
+ * becomes a node: linking its inputs. The second is in commit.c. */
 #include "autograd.h"
 
 graph_node *node_of(PyObject *self) { return (graph_node *)pobj_borrow_as(self, node_type); }
 
-graph_node *layer_of(PyObject *self, PyObject *values)
+layer_node *layer_of(PyObject *self, PyObject *values)
 {
     graph_node *node = node_of(self);
-    if (node && (node->op || !PyTuple_Check(values) || PyTuple_GET_SIZE(values) >= MAX_OUTPUTS))
-        return (graph_node *)PyErr_Format(
+    if (node && (node->is_op ||
+                 (values && (!PyTuple_Check(values) || PyTuple_GET_SIZE(values) >= MAX_OUTPUTS))))
+        return (layer_node *)PyErr_Format(
             PyExc_ValueError, "a layer takes a tuple of fewer than %d tensors", MAX_OUTPUTS);
-    return node;
+    return (layer_node *)node;
 }
 
-static PyObject *used_twice(void)
+PyObject *fail_as_used_twice(void)
 {
     return PyErr_Format(PyExc_RuntimeError, "a layer's context serves one call of apply()");
 }
@@ -27,12 +28,13 @@ static bool needs_unpacking(PyObject *value)
     return PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value);
 }
 
-static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t given)
+static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t arguments)
 {
     mode_flags mode;
-    graph_node *node = check_count("_link", given, 2) ? layer_of(self, args[0]) : NULL;
-    if (!node || read_mode(&mode) < 0)
+    layer_node *layer = check_count("_link", arguments, 2) ? layer_of(self, args[0]) : NULL;
+    if (!layer || read_mode(&mode) < 0)
         return NULL;
+    graph_node *node = &layer->node;
     PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0);
     size_t size = (size_t)PyTuple_GET_SIZE(args[0]);
     if (args[1] == Py_True) { /* only the plain case */
@@ -45,28 +47,31 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
     uint32_t tensors = 0, count = 0;
     for (size_t i = 0; i < size; i++)
         tensors += as_tensor(values[i]) != NULL;
-    input_edge *inputs = pobj_alloc(tensors * (sizeof *inputs + sizeof(pobj_storage *)) + 1);
+    input_edge *inputs = pobj_alloc(tensors * (sizeof *inputs + sizeof(layer_input)) + 1);
     if (!inputs)
         return PyErr_NoMemory();
-    pobj_storage **storages = input_storages(inputs, tensors);
+    layer_input *given = (layer_input *)(inputs + tensors);
     bool tracked = false, ok = true;
     for (size_t i = 0; i < size && ok; i++) {
         snapshot shot;
         if (!as_tensor(values[i]) ||
-            !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN : 0, &shot) == 0))
+            !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN | EVEN_IF_STALE_AND_STOPPED : 0,
+                                 &shot) == 0))
             continue;
-        pobj_weak_retain((pobj_object *)(storages[count] = mode.grad ? shot.storage : NULL));
-        inputs[count++] =
-            (input_edge){pobj_edge_of(shot.from.target), shot.from.index, shot.version};
+        given[count] = (layer_input){mode.grad ? shot.storage : NULL, shot.version, shot.stale};
+        pobj_weak_retain((pobj_object *)given[count].storage);
+        inputs[count] = (input_edge){pobj_edge_of(shot.from.target), shot.from.index, count};
+        count++;
         tracked |= shot.from.target != NULL;
         pobj_release((pobj_object *)shot.storage);
     }
     pobj_object_lock(&node->head);
     bool linked = ok && !node->inputs && !node->outputs;
     if (linked) {
-        if (args[1] !=
-            Py_True) /* Python may have recorded nodes for the inputs; see first_wanted */
-            node->serial = pobj_unstable->next_serial();
+        /* Python may have recorded nodes for the inputs; see first_wanted. */
+        if (args[1] != Py_True)
+            node->made = pobj_unstable->now();
+        layer->given = given;
         node->inputs = inputs;
         POBJ_FORK_ORDER();
         node->input_count = count;
@@ -76,129 +81,10 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t giv
         return PyBool_FromLong(tracked);
     while (count--) {
         pobj_edge_drop(inputs[count].target);
-        pobj_weak_release((pobj_object *)storages[count]);
+        pobj_weak_release((pobj_object *)given[count].storage);
     }
     free(inputs);
-    return ok ? used_twice() : NULL;
-}
-
-static bool is_fresh(graph_node *node, pobj_tensor *tensor)
-{
-    if (!tensor || !atomic_load(&tensor->geometry) ||
-        !pobj_serial_follows(tensor->serial, node->serial))
-        return false;
-    pobj_object_lock(&tensor->head);
-    bool untracked = !tensor->requires_grad && !pobj_target(tensor->grad_fn);
-    pobj_object_unlock(&tensor->head);
-    return untracked;
-}
-
-static PyObject *node_made(PyObject *self, PyObject *value)
-{
-    graph_node *node = node_of(self);
-    return node ? PyBool_FromLong(is_fresh(node, as_tensor(value))) : NULL;
-}
-
-static pobj_storage *storage_of_input(graph_node *node, uint32_t i)
-{
-    return input_storages(node->inputs, node->input_count)[i];
-}
-
-/* The same with the version that it had, or NULL unless position is that of a layer's input. */
-static pobj_storage *storage_at(graph_node *node, PyObject *position, uint32_t *version)
-{
-    int overflow;
-    long i = PyLong_CheckExact(position) ? PyLong_AsLongAndOverflow(position, &overflow) : -1;
-    pobj_object_lock(&node->head);
-    bool exists = !node->op && i >= 0 && i < (long)node->input_count;
-    pobj_object_unlock(&node->head);
-    *version = exists ? node->inputs[i].position : 0;
-    return exists ? storage_of_input(node, (uint32_t)i) : NULL;
-}
-
-/* A write in forward to an input that has a history leaves that history behind. */
-static void notice_writes(graph_node *node, PyObject *arguments)
-{
-    uint32_t next = 0;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arguments) && next < node->input_count; i++) {
-        pobj_tensor *tensor = as_tensor(PyTuple_GET_ITEM(arguments, i));
-        const input_edge *edge = tensor ? &node->inputs[next++] : NULL;
-        if (!edge || pobj_type_of(pobj_target(edge->target)) != node_type)
-            continue;
-        pobj_object_lock(&tensor->head);
-        pobj_storage *storage = storage_of_input(node, next - 1);
-        if (!storage) /* it may have been refilled */
-            storage = (pobj_storage *)pobj_target(tensor->storage);
-        if (storage && atomic_load(&storage->version) != edge->position)
-            atomic_fetch_add(&storage->rewrites, 1);
-        pobj_object_unlock(&tensor->head);
-    }
-}
-
-static PyObject *node_attach(PyObject *self, PyObject *const *args, Py_ssize_t given)
-{
-    graph_node *node = check_count("_attach", given, 4) ? layer_of(self, args[0]) : NULL;
-    if (!node || !layer_of(self, args[1]) || !layer_of(self, args[2]) || !layer_of(self, args[3]))
-        return NULL;
-    notice_writes(node, args[3]);
-    PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0), *stopped = args[1], *sources = args[2];
-    uint32_t count = (uint32_t)PyTuple_GET_SIZE(args[0]);
-    uint8_t room = 0;
-    for (uint32_t i = 0; i < count; i++) {
-        if (!checked_tensor(values[i]))
-            return NULL;
-        const pobj_geometry *geometry = atomic_load(&as_tensor(values[i])->geometry);
-        room = pobj_geometry_room(geometry) > room ? pobj_geometry_room(geometry) : room;
-        if (pobj_layout(geometry))
-            pobj_unstable->mark_hosted(&node->head);
-    }
-    char *outputs = pobj_alloc(count * pobj_geometry_size(room) + 1);
-    if (!outputs)
-        return PyErr_NoMemory();
-    pobj_object_lock(&node->head);
-    bool first = !node->outputs;
-    if (first) {
-        node->outputs = outputs;
-        node->output_room = room;
-        for (uint32_t i = 0; i < count; i++)
-            copy_geometry(output_geometry(node, i), atomic_load(&as_tensor(values[i])->geometry));
-        POBJ_FORK_ORDER();
-        node->output_count = count;
-    }
-    pobj_object_unlock(&node->head);
-    if (!first) {
-        free(outputs);
-        return used_twice();
-    }
-    for (uint32_t i = 0; i < count; i++) {
-        if (i < PyTuple_GET_SIZE(stopped) && PyTuple_GET_ITEM(stopped, i) == Py_True)
-            continue;
-        pobj_tensor *tensor = as_tensor(values[i]);
-        uint32_t version;
-        pobj_storage *source = i < PyTuple_GET_SIZE(sources)
-                                   ? storage_at(node, PyTuple_GET_ITEM(sources, i), &version)
-                                   : NULL;
-        pobj_retain(&node->head);
-        pobj_object_lock(&tensor->head);
-        pobj_field old = put_origin(tensor, (origin){&node->head, i});
-        if (source &&
-            !pobj_target(tensor->storage)) /* its history is current, should it be refilled */
-            tensor->rewrites = atomic_load(&source->rewrites);
-        pobj_object_unlock(&tensor->head);
-        pobj_edge_drop(old);
-    }
-    weaken_saved_outputs(node);
-    Py_RETURN_NONE;
-}
-
-static PyObject *node_count_write(PyObject *self, PyObject *position)
-{
-    uint32_t before;
-    graph_node *node = node_of(self);
-    pobj_storage *storage = node ? storage_at(node, position, &before) : NULL;
-    if (storage) /* fails if the layer did write, which is then counted already */
-        atomic_compare_exchange_strong(&storage->version, &before, before + 1);
-    return node ? Py_None : NULL;
+    return ok ? fail_as_used_twice() : NULL;
 }
 
 static bool same_plain_shape(const pobj_geometry *a, const pobj_geometry *b)
@@ -233,7 +119,7 @@ static PyObject *node_accept(PyObject *self, PyObject *returned)
     return list;
 }
 
-enum { INPUT_ORIGINS, INPUT_SHAPES, INPUT_WRITES, OUTPUT_FORMS };
+enum { INPUT_ORIGINS, INPUT_SHAPES, INPUT_WRITES, INPUT_STALENESS, INPUT_POSITIONS, OUTPUT_FORMS };
 
 static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
 {
@@ -243,11 +129,13 @@ static PyObject *describe_one(graph_node *node, intptr_t what, uint32_t i)
                              layout_or_none(geometry));
     }
     origin from = origin_of_input(&node->inputs[i]);
-    if (what == INPUT_WRITES) {
-        pobj_storage *storage = node->op ? NULL : storage_of_input(node, i);
-        return storage ? PyBool_FromLong(atomic_load(&storage->version) != node->inputs[i].position)
-                       : Py_None;
-    }
+    const layer_input *given = node->is_op ? NULL : &((layer_node *)node)->given[i];
+    if (what == INPUT_WRITES)
+        return given && given->storage ? PyBool_FromLong(was_written(given)) : Py_None;
+    if (what == INPUT_STALENESS)
+        return PyBool_FromLong(given && given->stale);
+    if (what == INPUT_POSITIONS)
+        return PyLong_FromUnsignedLong(node->inputs[i].position);
     if (what == INPUT_ORIGINS)
         return origin_to_python(from);
     return from.target ? shape_of(geometry_at(from)) : Py_None;
@@ -275,13 +163,21 @@ static PyObject *node_describe(PyObject *self, void *closure)
 static PyObject *node_op(PyObject *self, void *Py_UNUSED(closure))
 {
     graph_node *node = node_of(self);
-    return node ? Py_NewRef(node->op ? (PyObject *)node->op : Py_None) : NULL;
+    return node ? Py_NewRef(node->is_op ? (PyObject *)as_op(node)->op : Py_None) : NULL;
 }
 
-static PyObject *node_serial(PyObject *self, void *Py_UNUSED(closure))
+static PyObject *node_places(PyObject *self, void *Py_UNUSED(closure))
 {
     graph_node *node = node_of(self);
-    return node ? PyLong_FromUnsignedLongLong(node->serial) : NULL;
+    return node ? PyLong_FromUnsignedLong(node->is_op ? as_op(node)->operand_count
+                                                      : node->input_count)
+                : NULL;
+}
+
+static PyObject *node_made(PyObject *self, void *Py_UNUSED(closure))
+{
+    graph_node *node = node_of(self);
+    return node ? moment_to_python(node->made) : NULL;
 }
 
 static PyObject *get_option(PyObject *self, void *bit)
@@ -303,23 +199,23 @@ static int set_option(PyObject *self, PyObject *value, void *bit)
 static PyMethodDef node_methods[] = {
     {"_link_inputs", AS_METHOD(node_link), METH_FASTCALL, NULL},
     {"_save_flat", node_save, METH_O, NULL},
-    {"_made_here", node_made, METH_O, NULL},
-    {"_attach_outputs", AS_METHOD(node_attach), METH_FASTCALL, NULL},
-    {"_count_write", node_count_write, METH_O, NULL},
+    {"_commit_outputs", AS_METHOD(node_commit), METH_FASTCALL, NULL},
+    {"_commit_plain", node_commit_plain, METH_O, NULL},
     {"_restore_saved", node_restore, METH_O, NULL},
     {"_accept_plain", node_accept, METH_O, NULL},
-    {"_replace_saved", node_replace, METH_O, NULL},
-    {"_renew_saved", node_renew, METH_O, NULL},
     {"_unsave", node_unsave, METH_O, NULL},
     {0},
 };
 
 static PyGetSetDef node_getset[] = {
     {"_node_op", node_op, NULL, NULL, NULL},
-    {"_node_serial", node_serial, NULL, NULL, NULL},
+    {"_input_places", node_places, NULL, NULL, NULL},
+    {"_node_made", node_made, NULL, NULL, NULL},
     {"_edge_origins", node_describe, NULL, NULL, (void *)INPUT_ORIGINS},
     {"_edge_shapes", node_describe, NULL, NULL, (void *)INPUT_SHAPES},
     {"_edge_writes", node_describe, NULL, NULL, (void *)INPUT_WRITES},
+    {"_edge_staleness", node_describe, NULL, NULL, (void *)INPUT_STALENESS},
+    {"_edge_positions", node_describe, NULL, NULL, (void *)INPUT_POSITIONS},
     {"_output_forms", node_describe, NULL, NULL, (void *)OUTPUT_FORMS},
     {"_keeps_grad_dtype", get_option, set_option, NULL, (void *)NODE_KEEPS_DTYPE},
     {"_never_spent", get_option, set_option, NULL, (void *)NODE_REUSABLE},

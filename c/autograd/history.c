@@ -30,12 +30,13 @@ bool try_write(pobj_storage *storage)
     return seen != epoch && atomic_compare_exchange_strong(&storage->writer, &seen, epoch);
 }
 
-static POBJ_COLD int refuse(PyObject *tensor, snapshot *shot, const char *format)
+static POBJ_COLD int refuse_released(PyObject *tensor, snapshot *shot)
 {
     drop_snapshot(shot);
     PyObject *name = PyObject_GetAttrString(tensor, "name");
     if (name)
-        PyErr_Format(PyExc_RuntimeError, format, name);
+        PyErr_Format(PyExc_RuntimeError, "the data of tensor %S was released by release_data()",
+                     name);
     Py_XDECREF(name);
     return -1;
 }
@@ -61,7 +62,7 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     }
     /* A leaf has no history to fall behind, and a stopped tensor that is cut off wants none. */
     bool exempt = tracked ? !has_history : has_history || tensor->detached;
-    bool stale = storage && !exempt && tensor->rewrites != shot->rewrites;
+    shot->stale = storage && !exempt && tensor->rewrites != shot->rewrites;
     shot->detached = tensor->detached;
     shot->guarded = tensor->guarded || (tracked && !has_history);
     pobj_object_unlock(&tensor->head);
@@ -69,12 +70,13 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     if ((wants & WITH_ORIGIN) && tracked && !has_history)
         pobj_retain(shot->from.target = &tensor->head);
     if (!storage && (wants & WITH_DATA))
-        return refuse(value, shot, "the data of tensor %S was released by release_data()");
-    if (stale && (wants & (WITH_ORIGIN | EVEN_IF_STALE)) == WITH_ORIGIN)
-        return refuse(value, shot,
-                      "tensor %S shares its storage with one that was changed in place, so its "
-                      "history no longer describes its values: take the view again after the "
-                      "change, write through the base tensor, or clone() before changing");
+        return refuse_released(value, shot);
+    if (shot->stale && (wants & (WITH_ORIGIN | EVEN_IF_STALE)) == WITH_ORIGIN &&
+        (tracked || !(wants & EVEN_IF_STALE_AND_STOPPED))) {
+        drop_snapshot(shot);
+        raise_policy(POLICY_STALE, &value, 1);
+        return -1;
+    }
     return 0;
 }
 
@@ -121,8 +123,9 @@ pobj_tensor *new_tensor(pobj_storage *storage, const pobj_geometry *geometry)
 void mark_view(pobj_tensor *tensor, const snapshot *source, bool grad)
 {
     tensor->rewrites = source->rewrites;
-    tensor->detached =
-        source->detached; /* not for !grad: a layer's view of a constant can go stale */
+    tensor->is_view = true;
+    /* Not for !grad: a layer's view of a constant can go stale. */
+    tensor->detached = source->detached;
     tensor->guarded = source->guarded || source->detached || !grad;
 }
 

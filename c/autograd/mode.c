@@ -1,7 +1,10 @@
 /* Whether ops are recorded, and what else is switched on, for one thread or asyncio task.
  *
  * The mode is in a context variable, which gives each task its own. A new thread may inherit its
- * parent's variables, so a mode also names its thread, and any other thread starts afresh. */
+ * parent's variables, so a mode also names its thread, and any other thread starts afresh.
+ *
+ * Python code can be interrupted between any two steps. So each change, and each way back, is one
+ * call of a function here. */
 #include "autograd.h"
 
 typedef struct {
@@ -9,13 +12,16 @@ typedef struct {
     uint64_t thread;
     mode_flags flags;
     PyObject *state; /* Python's, or NULL */
+    PyObject *outer; /* for the open with blocks: (the grad flag before the innermost, the rest) or
+                        None */
 } Mode;
 
-static PyObject *variable;
+static PyObject *variable, *enabled_attribute;
 
 static int mode_traverse(PyObject *self, visitproc visit, void *arg)
 {
     Py_VISIT(((Mode *)self)->state);
+    Py_VISIT(((Mode *)self)->outer);
     return 0;
 }
 
@@ -23,6 +29,7 @@ static void mode_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(((Mode *)self)->state);
+    Py_XDECREF(((Mode *)self)->outer);
     PyObject_GC_Del(self);
 }
 
@@ -40,10 +47,11 @@ int mode_setup(void)
     if (PyType_Ready(&Mode_Type) < 0)
         return -1;
     variable = PyContextVar_New("pyobjpreserve.tensor.mode", NULL);
-    return variable ? 0 : -1;
+    enabled_attribute = variable ? PyUnicode_InternFromString("_enabled") : NULL;
+    return enabled_attribute ? 0 : -1;
 }
 
-static Mode *install_mode(mode_flags flags, PyObject *state)
+static Mode *install_mode(mode_flags flags, PyObject *state, PyObject *outer)
 {
     Mode *mode = (Mode *)PyType_GenericAlloc(&Mode_Type, 0);
     if (!mode)
@@ -51,6 +59,7 @@ static Mode *install_mode(mode_flags flags, PyObject *state)
     mode->thread = PyThreadState_Get()->id;
     mode->flags = flags;
     mode->state = Py_XNewRef(state);
+    mode->outer = Py_NewRef(outer);
     PyObject *token = PyContextVar_Set(variable, (PyObject *)mode);
     if (!token)
         Py_CLEAR(mode);
@@ -67,7 +76,7 @@ static Mode *current_mode(void)
         ((Mode *)found)->thread == PyThreadState_Get()->id)
         return (Mode *)found;
     Py_XDECREF(found);
-    return install_mode((mode_flags){.grad = true}, NULL);
+    return install_mode((mode_flags){.grad = true}, NULL, Py_None);
 }
 
 int read_mode(mode_flags *flags)
@@ -80,20 +89,21 @@ int read_mode(mode_flags *flags)
     return 0;
 }
 
-int report_read(PyObject *tensor)
+int report_read(PyObject *tensor, int how)
 {
     mode_flags flags;
     if (read_mode(&flags) < 0)
         return -1;
-    PyObject *result = flags.watched ? call_policy(POLICY_READ, &tensor, 1) : Py_None;
+    PyObject *args[] = {tensor, how == READ_AS_VALUES ? Py_True : Py_False};
+    PyObject *result = flags.watched ? call_policy(POLICY_READ, args, 2) : Py_None;
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
 
 /* No other task runs during a plain call, so it can change the mode in place, which is several
  * times cheaper than setting the variable twice. */
-static PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *args, size_t count,
-                              PyObject *keywords)
+PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *args, size_t count,
+                       PyObject *keywords)
 {
     Mode *mode = current_mode();
     if (!mode)
@@ -106,7 +116,8 @@ static PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *ar
     PyObject *error = PyErr_GetRaisedException();
     Mode *after = current_mode();
     if (after && after->flags.grad != before) /* the call installed a mode of its own */
-        Py_SETREF(after, install_mode((mode_flags){before, after->flags.watched}, after->state));
+        Py_SETREF(after, install_mode((mode_flags){before, after->flags.watched}, after->state,
+                                      after->outer));
     if (!after)
         Py_CLEAR(result);
     if (error)
@@ -132,14 +143,96 @@ static PyObject *get_mode(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignor
     return state;
 }
 
-static PyObject *set_mode(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+/* This and the next consume the present mode. */
+static PyObject *replace_mode(Mode *mode, mode_flags flags, PyObject *state, PyObject *outer)
 {
-    if (!check_count("set_mode", count, 3))
-        return NULL;
-    Mode *mode = install_mode((mode_flags){args[0] == Py_True, args[1] == Py_True}, args[2]);
+    Py_SETREF(mode, install_mode(flags, state, outer));
     Py_XDECREF(mode);
     return mode ? Py_None : NULL;
 }
+
+static PyObject *replace_grad_state(Mode *mode, PyObject *pair)
+{
+    if (!PyTuple_CheckExact(pair) || PyTuple_GET_SIZE(pair) != 2) {
+        Py_DECREF(mode);
+        return PyErr_Format(PyExc_TypeError, "expected what get_grad() gave");
+    }
+    mode_flags flags = {PyTuple_GET_ITEM(pair, 0) == Py_True, mode->flags.watched};
+    return replace_mode(mode, flags, mode->state, PyTuple_GET_ITEM(pair, 1));
+}
+
+static PyObject *set_state(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    Mode *mode = check_count("set_state", count, 2) ? current_mode() : NULL;
+    return mode ? replace_mode(mode, (mode_flags){mode->flags.grad, args[1] == Py_True}, args[0],
+                               mode->outer)
+                : NULL;
+}
+
+static PyObject *grad_state_of(const Mode *mode)
+{
+    return PyTuple_Pack(2, mode->flags.grad ? Py_True : Py_False, mode->outer);
+}
+
+static PyObject *get_grad(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    Mode *mode = current_mode();
+    PyObject *pair = mode ? grad_state_of(mode) : NULL;
+    Py_XDECREF(mode);
+    return pair;
+}
+
+static PyObject *set_grad_state(PyObject *Py_UNUSED(module), PyObject *pair)
+{
+    Mode *mode = current_mode();
+    return mode ? replace_grad_state(mode, pair) : NULL;
+}
+
+static PyObject *switch_exit(PyObject *Py_UNUSED(self), PyObject *const *Py_UNUSED(args),
+                             Py_ssize_t Py_UNUSED(count))
+{
+    Mode *mode = current_mode();
+    if (mode && mode->outer != Py_None)
+        return replace_grad_state(mode, mode->outer);
+    Py_XDECREF(mode); /* there is no open block if a generator is being closed on another thread */
+    return mode ? Py_None : NULL;
+}
+
+static PyObject *switch_enter(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    PyObject *enabled = PyObject_GetAttr(self, enabled_attribute);
+    Mode *mode = enabled ? current_mode() : NULL;
+    PyObject *outer = mode ? grad_state_of(mode) : NULL;
+    bool entered = outer && replace_mode((Mode *)Py_NewRef(mode),
+                                         (mode_flags){enabled == Py_True, mode->flags.watched},
+                                         mode->state, outer);
+    Py_XDECREF(outer);
+    Py_XDECREF(mode);
+    Py_XDECREF(enabled);
+    /* A signal that has come meanwhile would be raised next, before the block is sure to exit. */
+    if (entered && PyErr_CheckSignals() < 0) {
+        PyObject *error = PyErr_GetRaisedException();
+        switch_exit(self, NULL, 0);
+        PyErr_SetRaisedException(error);
+        return NULL;
+    }
+    return entered ? Py_NewRef(self) : NULL;
+}
+
+static PyMethodDef switch_methods[] = {
+    {"__enter__", switch_enter, METH_NOARGS, NULL},
+    {"__exit__", AS_METHOD(switch_exit), METH_FASTCALL, NULL},
+    {0},
+};
+
+PyTypeObject GradSwitch_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.tensor._native.GradSwitch",
+    .tp_basicsize = sizeof(PyObject),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_methods = switch_methods,
+};
 
 static PyObject *is_grad_enabled(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
@@ -150,7 +243,9 @@ static PyObject *is_grad_enabled(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
 PyMethodDef mode_functions[] = {
     {"call_with_grad", AS_METHOD(call_with_grad), METH_FASTCALL | METH_KEYWORDS, NULL},
     {"get_state", get_mode, METH_NOARGS, NULL},
-    {"set_mode", AS_METHOD(set_mode), METH_FASTCALL, NULL},
+    {"set_state", AS_METHOD(set_state), METH_FASTCALL, NULL},
+    {"get_grad", get_grad, METH_NOARGS, NULL},
+    {"set_grad", set_grad_state, METH_O, NULL},
     {"is_grad_enabled", is_grad_enabled, METH_NOARGS,
      "is_grad_enabled()\n--\n\nWhether ops on this thread or task are recorded."},
     {0},

@@ -12,6 +12,14 @@ PyObject *call_policy(int which, PyObject *const *args, size_t count)
     return PyObject_Vectorcall(function, args, count, NULL);
 }
 
+void raise_policy(int which, PyObject *const *args, size_t count)
+{
+    PyObject *error = call_policy(which, args, count);
+    if (error)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+}
+
 bool check_count(const char *name, Py_ssize_t given, Py_ssize_t expected)
 {
     if (given != expected)
@@ -21,7 +29,8 @@ bool check_count(const char *name, Py_ssize_t given, Py_ssize_t expected)
 
 static PyObject *install(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    static const char *const names[POLICY_COUNT] = {"conform", "dispatch", "read", "recorded"};
+    static const char *const names[POLICY_COUNT] = {"conform",  "dispatch", "read",
+                                                    "recorded", "changed",  "stale"};
     const char *name;
     PyObject *function;
     if (!PyArg_ParseTuple(args, "sO", &name, &function))
@@ -57,9 +66,10 @@ static int exec_module(PyObject *module)
     if (!ready)
         TensorBase_Type.tp_base = NodeBase_Type.tp_base = pobj_unstable->wrapper_type;
     ready = true;
-    PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type, &Op_Type, &Sweep_Type};
-    PyMethodDef *groups[] = {policy_functions, mode_functions, tensor_functions, storage_functions,
-                             write_functions};
+    PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type, &Op_Type, &Sweep_Type,
+                             &GradSwitch_Type};
+    PyMethodDef *groups[] = {policy_functions,  mode_functions,  tensor_functions,
+                             storage_functions, write_functions, running_functions};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0)
             return -1;

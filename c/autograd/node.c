@@ -19,21 +19,22 @@ static void visit_node(pobj_object *object, pobj_visitor visitor, void *arg)
 static void dispose_node(pobj_object *object)
 {
     graph_node *node = (graph_node *)object;
-    Py_XDECREF(node->constants);
     for (uint32_t i = 0; i < node->output_count; i++)
         Py_XDECREF(pobj_layout(output_geometry(node, i)));
-    if (!node->op) {
-        for (uint32_t i = 0; i < node->input_count; i++)
-            pobj_weak_release((pobj_object *)input_storages(node->inputs, node->input_count)[i]);
-        free(node->inputs);
-        free(node->saved);
-        free(node->outputs);
+    if (node->is_op) {
+        Py_XDECREF(as_op(node)->constants);
+        return;
     }
+    for (uint32_t i = 0; i < node->input_count; i++)
+        pobj_weak_release((pobj_object *)((layer_node *)node)->given[i].storage);
+    free(node->inputs);
+    free(node->saved);
+    free(node->outputs);
 }
 
 static int number_node(pobj_object *object)
 {
-    ((graph_node *)object)->serial = pobj_unstable->next_serial();
+    ((graph_node *)object)->made = pobj_unstable->now();
     return 0;
 }
 
@@ -44,39 +45,35 @@ int node_setup(void)
     const pobj_slot slots[] = {POBJ_MODULE("pyobjpreserve.tensor"), POBJ_INIT(number_node),
                                POBJ_VISIT(visit_node), POBJ_DISPOSE(dispose_node), POBJ_SLOTS_END};
     const char *why;
-    if (!(node_type = pobj_type_define("pyobjpreserve.Node", sizeof(graph_node), slots, &why)))
+    if (!(node_type = pobj_type_define("pyobjpreserve.Node", sizeof(layer_node), slots, &why)))
         PyErr_Format(PyExc_ImportError, "cannot define the type of graph nodes: %s", why);
     return node_type ? 0 : -1;
 }
 
-static POBJ_COLD int fail(graph_node *node, const char *format, uint32_t first, uint32_t second)
+static POBJ_COLD int fail_as_spent(graph_node *node)
 {
     PyObject *wrapper = pobj_wrap(&node->head);
     PyObject *name = wrapper ? PyObject_CallMethod(wrapper, "_node_name", NULL) : NULL;
     if (name)
-        PyErr_Format(PyExc_RuntimeError, format, name, first, second);
+        PyErr_Format(PyExc_RuntimeError,
+                     "backward has already run through %S and freed what it saved: pass "
+                     "retain_graph=True to the earlier call to run it again",
+                     name);
     Py_XDECREF(name);
     Py_XDECREF(wrapper);
     return -1;
 }
 
-static int fail_as_spent(graph_node *node)
-{
-    return fail(node,
-                "backward has already run through %S and freed what it saved: pass "
-                "retain_graph=True to the earlier call to run it again",
-                0, 0);
-}
-
 int check_version(graph_node *node, pobj_storage *storage, uint32_t saved_version)
 {
-    uint32_t version = atomic_load(&storage->version);
-    if (version == saved_version)
+    if (atomic_load(&storage->version) == saved_version)
         return 0;
-    return fail(node,
-                "a tensor that %S saved for backward was changed in place: it was saved at version "
-                "%u and is now at version %u; clone() it before changing it",
-                saved_version, version);
+    PyObject *args =
+        Py_BuildValue("NNI", pobj_wrap(&node->head), pobj_wrap(&storage->head), saved_version);
+    if (args)
+        raise_policy(POLICY_CHANGED, &PyTuple_GET_ITEM(args, 0), 3);
+    Py_XDECREF(args);
+    return -1;
 }
 
 static bool is_spent_by_running(graph_node *node, bool retain)
@@ -101,12 +98,12 @@ void settle_node(graph_node *node, bool retain, bool succeeded)
     pobj_object_lock(&node->head);
     node->state = succeeded ? NODE_SPENT : NODE_READY;
     uint32_t count = succeeded ? node->saved_count : 0;
-    PyObject *constants = succeeded ? node->constants : NULL;
+    PyObject *constants = succeeded && node->is_op ? as_op(node)->constants : NULL;
     saved_tensor *records = node->saved; /* ours now: nothing saves to a spent node */
-    if (succeeded) {
+    if (succeeded)
         node->saved_count = 0;
-        node->constants = NULL;
-    }
+    if (constants)
+        as_op(node)->constants = NULL;
     touch_saved(records, count);
     pobj_object_unlock(&node->head);
     drop_saved(records, count);
@@ -134,7 +131,7 @@ saved_tensor *copy_saved(graph_node *node, saved_tensor *local, size_t room, uin
         pobj_edge_copy(copy[i].storage);
     }
     if (constants)
-        *constants = copy ? Py_XNewRef(node->constants) : NULL;
+        *constants = copy ? Py_XNewRef(as_op(node)->constants) : NULL;
     pobj_object_unlock(&node->head);
     if (spent)
         fail_as_spent(node);
@@ -170,7 +167,7 @@ PyObject *restore_saved(graph_node *node, const saved_tensor *record, bool refil
         return NULL;
     pobj_object *object = pobj_edge_open(pobj_edge_copy(record->tensor));
     if (!object) { /* an output that nobody holds */
-        origin from = {&node->head, node->op ? 0 : (uint32_t)record->role};
+        origin from = {&node->head, (uint32_t)record->output};
         if (from.index >= node->output_count)
             return PyErr_Format(PyExc_ReferenceError, "the saved tensor has been collected");
         return tensor_with_origin(storage, geometry_at(from), from);
@@ -223,7 +220,7 @@ static PyObject *saved_value(const sources *from, uint32_t index)
     /* An alias, so that a release_data() on another thread cannot take it from the rule. */
     origin history = {tensor ? NULL : &from->node->head, 0};
     for (uint32_t i = 0; tensor && i < from->node->input_count; i++)
-        if (from->node->inputs[i].position == (uint32_t)record->role)
+        if (from->node->inputs[i].position == (uint32_t)record->source)
             history = origin_of_input(&from->node->inputs[i]);
     return tensor_with_origin(storage, geometry, history);
 }
@@ -233,14 +230,14 @@ static PyObject *source_value(const sources *from, int source, uint32_t position
     if (source == SOURCE_POSITION)
         return PyLong_FromUnsignedLong(position);
     for (uint32_t i = 0; i < from->count; i++)
-        if (from->records[i].role == source)
+        if (from->records[i].source == source)
             return saved_value(from, i);
     return Py_NewRef(PyTuple_GET_ITEM(from->constants, source));
 }
 
 static PyObject *run_rule(const sources *from, uint32_t position, PyObject *gradient, bool is_last)
 {
-    const rule *derivative = rule_at(from->node->op, position);
+    const rule *derivative = rule_at(as_op(from->node)->op, position);
     PyObject *args[1 + MAX_SOURCES] = {gradient};
     int made = 0;
     for (; made < derivative->count; made++) {

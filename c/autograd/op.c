@@ -43,10 +43,12 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
                           pobj_storage *storage, const pobj_geometry *geometry)
 {
     uint64_t used = 0; /* by position; sources are among the first 64 arguments */
-    uint32_t inputs = 0;
+    uint32_t inputs = 0, operand_count = 0;
     bool uses_result = false, uses_constants = false, distributed = pobj_layout(geometry);
     for (size_t i = 0; i < count; i++) {
         distributed |= operands[i].tensor && pobj_layout(operands[i].geometry);
+        if (operands[i].tensor || rule_at(op, i))
+            operand_count = (uint32_t)i + 1;
         if (!operands[i].from.target)
             continue;
         inputs++;
@@ -68,18 +70,23 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
     if (uses_constants && !constants)
         return NULL;
     uint32_t saves = pobj_popcount(used) + uses_result;
-    graph_node *node = (graph_node *)pobj_allocate(
-        node_type, inputs * sizeof(input_edge) + saves * sizeof(saved_tensor) +
+    op_node *whole = (op_node *)pobj_allocate(
+        node_type, sizeof(op_node) - sizeof(layer_node) + inputs * sizeof(input_edge) +
+                       saves * sizeof(saved_tensor) +
                        pobj_geometry_size(pobj_geometry_room(geometry)));
-    if (!node) {
+    if (!whole) {
         Py_XDECREF(constants);
         return (graph_node *)PyErr_NoMemory();
     }
-    node->op = op;
-    node->constants = constants;
-    node->serial = pobj_unstable->next_serial();
-    node->distributed = distributed;
-    node->inputs = (input_edge *)(node + 1);
+    whole->op = op;
+    whole->constants = constants;
+    whole->operand_count = operand_count;
+    graph_node *node = &whole->node;
+    node->is_op = true;
+    node->made = pobj_unstable->now();
+    /* If it saves no tensor, a pass has nothing to free. */
+    atomic_init(&node->options, (distributed ? NODE_DISTRIBUTED : 0) | (saves ? 0 : NODE_REUSABLE));
+    node->inputs = (input_edge *)(whole + 1);
     node->saved = (saved_tensor *)(node->inputs + inputs);
     node->outputs = (char *)(node->saved + saves);
     node->output_count = 1;
@@ -93,9 +100,9 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
                 (input_edge){pobj_edge_of(operand->from.target), operand->from.index, (uint32_t)i};
         operand->from.target = NULL;
         if (i < 64 && used >> i & 1) {
-            node->saved[node->saved_count++] =
-                (saved_tensor){pobj_edge_new(&operand->tensor->head, POBJ_STRONG_EDGE),
-                               pobj_edge_of(&operand->storage->head), operand->version, (int32_t)i};
+            node->saved[node->saved_count++] = (saved_tensor){
+                pobj_edge_new(&operand->tensor->head, POBJ_STRONG_EDGE),
+                pobj_edge_of(&operand->storage->head), operand->version, NOT_AN_OUTPUT, (int32_t)i};
             operand->storage = NULL;
         }
     }
@@ -103,7 +110,8 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
         node->saved[node->saved_count++] = (saved_tensor){
             .storage = pobj_edge_new(&storage->head, POBJ_STRONG_EDGE),
             .version = settled_version(storage),
-            .role = SOURCE_RESULT,
+            .output = 0,
+            .source = SOURCE_RESULT,
         };
     if (constants || pobj_layout(geometry))
         pobj_unstable->mark_hosted(&node->head);
@@ -175,7 +183,7 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
         if (!as_tensor(args[taken]))
             continue;
         int wants = WITH_DATA | (mode.grad && rule_at(op, taken) ? WITH_ORIGIN : 0);
-        if ((mode.watched && report_read(args[taken]) < 0) ||
+        if ((mode.watched && report_read(args[taken], READ_TRACEABLY) < 0) ||
             take_snapshot(args[taken], wants, &operands[taken]) < 0)
             break;
         distributed |= pobj_layout(operands[taken].geometry) != NULL;

@@ -2,7 +2,7 @@
  *
  * A node runs after all that consume its outputs and, among those that are ready, the newest runs
  * first: that frees memory in the reverse of the order it was taken, and gives every rank of a
- * distributed program the same order. Leaves come last, so a pass that fails changes no .grad.
+ * distributed program the same order. Leaves come last, unless the caller wants each at once.
  *
  * Input edges never change, so the roots' references keep the whole plan alive. */
 #include "autograd.h"
@@ -71,8 +71,8 @@ static int first_wanted(PyObject *wanted, uint64_t *first)
         if (!from.target)
             continue;
         uint64_t serial = pobj_exact_type(from.target) == node_type
-                              ? ((graph_node *)from.target)->serial
-                              : ((pobj_tensor *)from.target)->serial;
+                              ? ((graph_node *)from.target)->made.serial
+                              : ((pobj_tensor *)from.target)->made.serial;
         if (!found++ || pobj_serial_follows(*first, serial)) {
             *first = serial;
         } else if (serial != *first && !pobj_serial_follows(serial, *first)) {
@@ -96,7 +96,7 @@ static bool discover(plan *graph, uint64_t first)
         for (uint32_t j = 0; j < node->input_count; j++) {
             pobj_object *target = pobj_target(node->inputs[j].target);
             if (first && pobj_type_of(target) == node_type &&
-                pobj_serial_follows(first, ((graph_node *)target)->serial))
+                pobj_serial_follows(first, ((graph_node *)target)->made.serial))
                 target = NULL;
             uint32_t child = target ? add_vertex(graph, target) : NO_VERTEX;
             if (target && child == NO_VERTEX)
@@ -109,7 +109,7 @@ static bool discover(plan *graph, uint64_t first)
     return true;
 }
 
-/* A binary heap of ready vertices, with the newest node on top and leaves at the bottom. */
+/* A binary heap of ready vertices, with the newest node above the others. */
 typedef struct {
     uint64_t age;
     uint32_t index;
@@ -118,7 +118,8 @@ typedef struct {
 static void push(ready *heap, size_t *size, const plan *graph, uint32_t index)
 {
     graph_node *node = node_at(graph, index);
-    ready item = {node ? ((uint64_t)1 << 63 | node->serial) : NO_VERTEX - index, index};
+    uint64_t leaf_age = (graph->leaves_early ? UINT64_MAX : NO_VERTEX) - index;
+    ready item = {node ? ((uint64_t)1 << 63 | node->made.serial) : leaf_age, index};
     size_t i = (*size)++;
     for (; i && heap[(i - 1) / 2].age < item.age; i = (i - 1) / 2)
         heap[i] = heap[(i - 1) / 2];

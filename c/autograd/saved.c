@@ -3,7 +3,7 @@
 
 PyObject *node_save(PyObject *self, PyObject *values)
 {
-    graph_node *node = layer_of(self, values);
+    graph_node *node = (graph_node *)layer_of(self, values);
     if (!node)
         return NULL;
     uint32_t size = (uint32_t)PyTuple_GET_SIZE(values), count = 0;
@@ -16,11 +16,11 @@ PyObject *node_save(PyObject *self, PyObject *values)
     for (; count < size; count++) {
         snapshot shot;
         PyObject *value = PyTuple_GET_ITEM(values, count);
-        if (report_read(value) < 0 || take_snapshot(value, 0, &shot) < 0)
+        if (report_read(value, READ_TRACEABLY) < 0 || take_snapshot(value, 0, &shot) < 0)
             break;
-        records[count] =
-            (saved_tensor){pobj_edge_new(&shot.tensor->head, POBJ_STRONG_EDGE),
-                           pobj_edge_of((pobj_object *)shot.storage), shot.version, -1};
+        records[count] = (saved_tensor){pobj_edge_new(&shot.tensor->head, POBJ_STRONG_EDGE),
+                                        pobj_edge_of((pobj_object *)shot.storage), shot.version,
+                                        NOT_AN_OUTPUT, 0};
     }
     bool complete = count == size;
     pobj_object_lock(&node->head);
@@ -62,7 +62,7 @@ void weaken_saved_outputs(graph_node *node)
             edge = pobj_edge_new(object, POBJ_WEAK_EDGE);
             pobj_object_lock(&node->head);
             if (i < node->saved_count && pobj_target(node->saved[i].tensor) == object) {
-                node->saved[i].role = index;
+                node->saved[i].output = index;
                 edge = pobj_edge_swap(&node->saved[i].tensor, edge);
             }
             pobj_object_unlock(&node->head);
@@ -106,7 +106,7 @@ PyObject *node_unsave(PyObject *self, PyObject *value)
         saved_tensor *record = (more = i < node->saved_count) ? &node->saved[i] : NULL;
         if (record &&
             (!shot.tensor || pobj_target(record->tensor) == &shot.tensor->head ||
-             (shot.from.target == &node->head && record->role == (int32_t)shot.from.index))) {
+             (shot.from.target == &node->head && record->output == (int32_t)shot.from.index))) {
             old.storage = pobj_edge_swap(&record->storage, old.storage);
             if (!shot.tensor)
                 old.tensor = pobj_edge_swap(&record->tensor, old.tensor);
@@ -118,72 +118,25 @@ PyObject *node_unsave(PyObject *self, PyObject *value)
     Py_RETURN_NONE;
 }
 
-PyObject *node_renew(PyObject *self, PyObject *outputs)
+void renew_saved(graph_node *node, uint32_t output, pobj_storage *storage)
 {
-    graph_node *node = layer_of(self, outputs);
-    if (!node)
-        return NULL;
-    for (uint32_t i = 0, more = true; more; i++) {
-        pobj_object_lock(&node->head);
-        int32_t role = (more = i < node->saved_count) ? node->saved[i].role : -1;
-        pobj_object_unlock(&node->head);
-        if (role < 0 || role >= PyTuple_GET_SIZE(outputs) ||
-            PyTuple_GET_ITEM(outputs, role) == Py_None)
-            continue;
-        snapshot shot;
-        if (take_snapshot(PyTuple_GET_ITEM(outputs, role), 0, &shot) < 0)
-            return NULL;
-        pobj_object_lock(&node->head);
-        if (i < node->saved_count && node->saved[i].role == role) {
-            /* The record's own storage first, since the tensor may be released. */
-            pobj_storage *storage = (pobj_storage *)pobj_target(node->saved[i].storage);
-            node->saved[i].version = storage ? settled_version(storage) : shot.version;
-        }
-        pobj_object_unlock(&node->head);
-        drop_snapshot(&shot);
-    }
-    Py_RETURN_NONE;
+    pobj_object_lock(&node->head);
+    for (uint32_t i = 0; i < node->saved_count; i++)
+        if (node->saved[i].output == (int32_t)output)
+            node->saved[i].version = settled_version(storage);
+    pobj_object_unlock(&node->head);
 }
 
-/* Under the lock. Whether there is such a record with a tensor, and that tensor's serial. */
-static bool saved_serial(const graph_node *node, uint32_t i, uint64_t *serial)
+void replace_saved(graph_node *node, pobj_tensor *old, pobj_tensor *alias)
 {
-    pobj_tensor *tensor =
-        i < node->saved_count ? (pobj_tensor *)pobj_target(node->saved[i].tensor) : NULL;
-    *serial = tensor ? tensor->serial : 0;
-    return tensor;
-}
-
-PyObject *node_replace(PyObject *self, PyObject *aliases)
-{
-    graph_node *node = node_of(self);
-    if (!node)
-        return NULL;
-    if (!PyDict_Check(aliases))
-        return PyErr_Format(PyExc_TypeError, "expected a dict of aliases, not %T", aliases);
     for (uint32_t i = 0, more = true; more; i++) {
-        uint64_t serial, now;
+        pobj_field edge = pobj_edge_new(&alias->head, POBJ_STRONG_EDGE);
         pobj_object_lock(&node->head);
-        more = i < node->saved_count;
-        bool present = saved_serial(node, i, &serial);
+        while (i < node->saved_count && pobj_target(node->saved[i].tensor) != &old->head)
+            i++;
+        if ((more = i < node->saved_count))
+            edge = pobj_edge_swap(&node->saved[i].tensor, edge);
         pobj_object_unlock(&node->head);
-        if (!present)
-            continue;
-        PyObject *alias = NULL, *key = PyLong_FromUnsignedLongLong(serial);
-        int found = key ? PyDict_GetItemRef(aliases, key, &alias) : -1;
-        Py_XDECREF(key);
-        if (found > 0 && checked_tensor(alias)) {
-            pobj_field edge = pobj_edge_new(pobj_native_of(alias), POBJ_STRONG_EDGE);
-            pobj_object_lock(&node->head);
-            if (saved_serial(node, i, &now) && now == serial)
-                edge = pobj_edge_swap(&node->saved[i].tensor, edge);
-            pobj_object_unlock(&node->head);
-            pobj_edge_drop(edge);
-        } else if (found) {
-            Py_XDECREF(alias);
-            return NULL;
-        }
-        Py_XDECREF(alias);
+        pobj_edge_drop(edge);
     }
-    Py_RETURN_NONE;
 }

@@ -24,6 +24,11 @@ static graph_node *current_node(Sweep *sweep)
     return (graph_node *)sweep->graph.vertices[sweep->current].object;
 }
 
+static bool is_distributed(graph_node *node)
+{
+    return atomic_load(&node->options) & NODE_DISTRIBUTED;
+}
+
 static void settle_current(Sweep *sweep, bool succeeded)
 {
     if (sweep->claimed)
@@ -155,8 +160,8 @@ static PyObject *advance(Sweep *sweep, PyObject *Py_UNUSED(ignored))
             return NULL;
         sweep->current = index;
         sweep->claimed = at->runs;
-        if (!at->runs || !node->op || node->distributed || sweep->on_tensors || sweep->yield_all ||
-            (pobj_word(at->object) & POBJ_WRAPPED))
+        if (!at->runs || !node->is_op || is_distributed(node) || sweep->on_tensors ||
+            sweep->yield_all || (pobj_word(at->object) & POBJ_WRAPPED))
             return Py_BuildValue("NO", pobj_wrap(at->object), at->runs ? Py_True : Py_False);
         if (run_on_arrays(sweep, &sweep->slots[at->first_slot]) < 0 ||
             (sweep->position % 1024 == 0 && PyErr_CheckSignals() < 0))
@@ -204,13 +209,14 @@ static PyObject *run(Sweep *sweep, PyObject *args)
     PyObject *gradient, *saved;
     if (!PyArg_ParseTuple(args, "OO", &gradient, &saved) || !checked_tensor(gradient))
         return NULL;
-    if (!sweep->claimed || !current_node(sweep)->op || (saved != Py_None && !PyTuple_Check(saved)))
+    if (!sweep->claimed || !current_node(sweep)->is_op ||
+        (saved != Py_None && !PyTuple_Check(saved)))
         return PyErr_Format(PyExc_RuntimeError, "the sweep is at no op that runs");
     graph_node *node = current_node(sweep);
     PyObject *local[FEW], **grads = empty_grads(node->input_count, local);
     if (!grads)
         return NULL;
-    bool on_tensors = sweep->on_tensors || node->distributed ||
+    bool on_tensors = sweep->on_tensors || is_distributed(node) ||
                       atomic_load(&as_tensor(gradient)->geometry)->distributed;
     gradient = on_tensors ? Py_NewRef(gradient) : array_of_tensor(gradient);
     saved = saved == Py_None ? NULL : saved;
@@ -294,6 +300,9 @@ static PyObject *alone(PyObject *(*step)(Sweep *, PyObject *), PyObject *self, P
     return result;
 }
 
+static PyObject *sweep_next(PyObject *self) { return alone(advance, self, NULL); }
+
+// clang-format off
 #define ALONE(step)                                                                                \
     static PyObject *sweep_##step(PyObject *self, PyObject *arg) { return alone(step, self, arg); }
 ALONE(take)
@@ -302,11 +311,7 @@ ALONE(give)
 ALONE(seed)
 ALONE(reaches)
 ALONE(finish)
-
-    static PyObject *sweep_next(PyObject *self)
-{
-    return alone(advance, self, NULL);
-}
+// clang-format on
 
 static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *blocked)
 {
@@ -333,9 +338,9 @@ static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *bl
 static PyObject *sweep_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
     PyObject *outputs, *wanted, *blocked;
-    int retain, on_tensors, yield_all;
-    if (!PyArg_ParseTuple(args, "O!OO!ppp", &PyTuple_Type, &outputs, &wanted, &PyTuple_Type,
-                          &blocked, &retain, &on_tensors, &yield_all))
+    int retain, on_tensors, yield_all, leaves_early = 0;
+    if (!PyArg_ParseTuple(args, "O!OO!ppp|p", &PyTuple_Type, &outputs, &wanted, &PyTuple_Type,
+                          &blocked, &retain, &on_tensors, &yield_all, &leaves_early))
         return NULL;
     if (wanted != Py_None && !PyTuple_Check(wanted))
         return PyErr_Format(PyExc_TypeError, "wanted must be a tuple or None");
@@ -346,6 +351,7 @@ static PyObject *sweep_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSE
     sweep->retain = retain;
     sweep->on_tensors = on_tensors;
     sweep->yield_all = yield_all;
+    sweep->graph.leaves_early = leaves_early;
     if (start(sweep, outputs, wanted, blocked) < 0)
         Py_CLEAR(sweep);
     return (PyObject *)sweep;

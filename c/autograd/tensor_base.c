@@ -40,13 +40,30 @@ static PyObject *tensor_initialize(PyObject *self, PyObject *args)
 
 static PyObject *tensor_array(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    return report_read(self) < 0 ? NULL : array_of_tensor(self);
+    return report_read(self, READ_AS_VALUES) < 0 ? NULL : array_of_tensor(self);
+}
+
+static PyObject *tensor_peek_array(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    return array_of_tensor(self);
+}
+
+static PyObject *tensor_is_sole_user(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    snapshot shot;
+    if (take_snapshot(self, WITH_DATA, &shot) < 0)
+        return NULL;
+    uint64_t word = pobj_word(&shot.storage->head); /* the tensor's reference, and ours */
+    bool sole = (uint32_t)word == 2 && !(word & POBJ_WRAPPED) && shot.storage->host_owned &&
+                is_exclusive(shot.storage->context);
+    drop_snapshot(&shot);
+    return PyBool_FromLong(sole);
 }
 
 PyObject *tensor_export(PyObject *self, PyObject *writable)
 {
     snapshot shot;
-    if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
+    if (report_read(self, READ_AS_VALUES) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
         return NULL;
     PyObject *array = export_array(shot.storage, shot.geometry, writable == Py_True);
     drop_snapshot(&shot);
@@ -56,7 +73,7 @@ PyObject *tensor_export(PyObject *self, PyObject *writable)
 static PyObject *tensor_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     snapshot shot;
-    if (report_read(self) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
+    if (report_read(self, READ_AS_VALUES) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
         return NULL;
     return pobj_unstable->wrap_owned(&shot.storage->head);
 }
@@ -118,7 +135,7 @@ static PyObject *tensor_alias(PyObject *self, PyObject *args)
     origin from;
     snapshot shot;
     if (!PyArg_ParseTuple(args, "|OpO", &history, &is_view, &layout) ||
-        origin_from_python(history, &from) < 0 || report_read(self) < 0 ||
+        origin_from_python(history, &from) < 0 || report_read(self, READ_TRACEABLY) < 0 ||
         take_snapshot(self, 0, &shot) < 0)
         return NULL;
     geometry_buffer changed;
@@ -132,7 +149,7 @@ static PyObject *tensor_alias(PyObject *self, PyObject *args)
     if (is_view)
         mark_view(alias, &shot, true);
     else
-        alias->detached = true;
+        alias->detached = alias->is_view = true;
     pobj_retain(from.target);
     put_origin(alias, from);
     return finish_tensor(alias);
@@ -141,6 +158,8 @@ static PyObject *tensor_alias(PyObject *self, PyObject *args)
 static PyMethodDef tensor_methods[] = {
     {"_initialize", tensor_initialize, METH_VARARGS, NULL},
     {"_array", tensor_array, METH_NOARGS, NULL},
+    {"_peek_array", tensor_peek_array, METH_NOARGS, NULL},
+    {"_is_sole_user", tensor_is_sole_user, METH_NOARGS, NULL},
     {"_export", tensor_export, METH_O, NULL},
     {"_peek_storage", tensor_peek_storage, METH_NOARGS, NULL},
     {"_refill", tensor_refill, METH_O, NULL},
@@ -168,7 +187,9 @@ enum {
     STOPPED,
     TRACKED,
     IS_LEAF,
-    GUARDED
+    GUARDED,
+    EARLY_VIEW,
+    STORAGE_KEY
 };
 
 static PyObject *get_attribute(PyObject *self, void *closure)
@@ -187,7 +208,7 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     case LAYOUT:
         return Py_NewRef(layout_or_none(geometry));
     case SERIAL:
-        return PyLong_FromUnsignedLongLong(tensor->serial);
+        return PyLong_FromUnsignedLongLong(tensor->made.serial);
     case GRAD:
         return pobj_unstable->read_field(&tensor->head, &tensor->grad);
     case GRAD_FN: {
@@ -202,10 +223,16 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     uint32_t version = storage ? atomic_load(&storage->version) : 0;
     bool tracked = tensor->requires_grad, guarded = tensor->guarded;
     bool is_leaf = pobj_type_of(pobj_target(tensor->grad_fn)) != node_type;
+    bool early = storage && atomic_load(&storage->of_parameter) && tensor->is_view && !guarded &&
+                 !tensor->detached && !tracked;
     pobj_object_unlock(&tensor->head);
     switch ((intptr_t)closure) {
     case VERSION:
         return PyLong_FromUnsignedLong(version);
+    case EARLY_VIEW:
+        return PyBool_FromLong(early);
+    case STORAGE_KEY:
+        return PyLong_FromVoidPtr(storage);
     case HAS_DATA:
         return PyBool_FromLong(storage != NULL);
     case STOPPED:
@@ -239,6 +266,9 @@ static int set_attribute(PyObject *self, PyObject *value, void *closure)
     }
     pobj_object_lock(&tensor->head);
     tensor->requires_grad = tracked;
+    pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
+    if (storage && !tensor->is_view && !pobj_target(tensor->grad_fn))
+        atomic_store(&storage->of_parameter, tracked);
     pobj_object_unlock(&tensor->head);
     return 0;
 }
@@ -257,6 +287,8 @@ static PyGetSetDef tensor_getset[] = {
     READ_ONLY("_layout", LAYOUT, NULL),
     READ_ONLY("_serial", SERIAL, NULL),
     READ_ONLY("_guarded", GUARDED, NULL),
+    READ_ONLY("_is_early_view", EARLY_VIEW, NULL),
+    READ_ONLY("_storage_key", STORAGE_KEY, NULL),
     WRITABLE("grad", GRAD, "The gradient that backward has accumulated, or None."),
     WRITABLE("stop_gradient", STOPPED, "Whether gradients stop here."),
     WRITABLE("requires_grad", TRACKED, "The opposite of stop_gradient."),
@@ -284,23 +316,25 @@ static PyObject *made_since(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *value;
     unsigned long long serial;
-    if (!PyArg_ParseTuple(args, "OK", &value, &serial))
+    double time;
+    if (!PyArg_ParseTuple(args, "O(Kd)", &value, &serial, &time))
         return NULL;
-    if (native_if(value, node_type))
-        return PyBool_FromLong(
-            pobj_serial_follows(((graph_node *)pobj_native_of(value))->serial, serial));
-    pobj_tensor *tensor = checked_tensor(value);
-    return tensor ? PyBool_FromLong(pobj_serial_follows(tensor->serial, serial)) : NULL;
+    graph_node *node = (graph_node *)native_if(value, node_type);
+    pobj_tensor *tensor = node ? NULL : checked_tensor(value);
+    if (!node && !tensor)
+        return NULL;
+    return PyBool_FromLong(
+        pobj_moment_follows(node ? node->made : tensor->made, (pobj_moment){serial, time}));
 }
 
-static PyObject *next_serial(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+static PyObject *now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    return PyLong_FromUnsignedLongLong(pobj_unstable->next_serial());
+    return moment_to_python(pobj_unstable->now());
 }
 
 PyMethodDef tensor_functions[] = {
     {"adopt", adopt, METH_O, NULL},
     {"made_since", made_since, METH_VARARGS, NULL},
-    {"next_serial", next_serial, METH_NOARGS, NULL},
+    {"now", now, METH_NOARGS, NULL},
     {0},
 };

@@ -92,6 +92,27 @@ static inline bool pobj_is_weak(pobj_field edge) { return edge.private_ & POBJ_W
 /* An edge that takes over a strong reference. */
 static inline pobj_field pobj_edge_of(pobj_object *owned) { return (pobj_field){(uintptr_t)owned}; }
 
+/* ---- When something was made ---- */
+
+typedef struct {
+    uint64_t serial; /* no other moment has it: a thread in the high bits, its count in the low */
+    double time;     /* zero for as long as only one thread has taken moments */
+} pobj_moment;
+
+enum { POBJ_SERIAL_BITS = 36 };
+
+/* Whether the same thread drew both serials, `later` after `earlier`. */
+static inline bool pobj_serial_follows(uint64_t later, uint64_t earlier)
+{
+    return later > earlier && !((later ^ earlier) >> POBJ_SERIAL_BITS);
+}
+
+/* Whichever threads took them. */
+static inline bool pobj_moment_follows(pobj_moment later, pobj_moment earlier)
+{
+    return later.time > earlier.time || pobj_serial_follows(later.serial, earlier.serial);
+}
+
 /* ---- Storages and tensors ---- */
 
 typedef struct {
@@ -103,6 +124,7 @@ typedef struct {
     _Atomic uint32_t rewrites; /* those among them that autograd recorded */
     pobj_lock writer;          /* taken during one; only ever tried, never waited for */
     bool readonly, host_owned, has_deleter;
+    _Atomic bool of_parameter; /* the tensor that it was made for is a leaf that needs a gradient */
     void (*deleter[])(void *data, void *context); /* one, if has_deleter */
 } pobj_storage;
 
@@ -117,7 +139,7 @@ typedef struct {
     pobj_field storage, grad;
     pobj_field grad_fn;                /* a graph node, or the leaf that this stands in for */
     _Atomic(pobj_geometry *) geometry; /* set once; NULL until Python's __init__ has run */
-    uint64_t serial;                   /* see pobj_next_serial */
+    pobj_moment made;
     /* The rest is under the lock, like the fields. */
     uint32_t rewrites;          /* the storage's, when grad_fn last described the values */
     uint32_t output_index : 24; /* which output of grad_fn this is */
@@ -125,6 +147,7 @@ typedef struct {
     bool detached : 1;     /* shares a storage but, on purpose, not its history */
     bool guarded : 1;      /* a view through which no write can be recorded */
     bool accumulates : 1;  /* a .grad that backward made, and may add to */
+    bool is_view : 1;      /* made on the storage of another tensor */
     bool own_geometry : 1; /* in a block of its own, not behind this struct */
 } pobj_tensor;
 
@@ -153,14 +176,6 @@ static inline void pobj_set_layout(pobj_geometry *geometry, void *layout)
         geometry->dims[2 * geometry->ndim] = (intptr_t)layout;
 }
 
-enum { POBJ_SERIAL_BITS = 36 };
-
-/* Whether the same thread drew both serials, `later` after `earlier`. */
-static inline bool pobj_serial_follows(uint64_t later, uint64_t earlier)
-{
-    return later > earlier && !((later ^ earlier) >> POBJ_SERIAL_BITS);
-}
-
 /* ---- The table: reach an entry as pobj_unstable->name ---- */
 
 #ifdef Py_PYTHON_H
@@ -178,8 +193,7 @@ typedef struct {
     /* The bytes that elements cover, from the first one: low <= 0 <= high. False on overflow. */
     bool (*extent)(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
                    int64_t *low, int64_t *high);
-    /* A number that no other call gives: a thread in the high bits, its count in the low ones. */
-    uint64_t (*next_serial)(void);
+    pobj_moment (*now)(void);
     /* An unpublished tensor with room for its geometry, which the caller fills in. */
     pobj_tensor *(*tensor_allocate)(int room);
     /* POBJ_DESTROY_ATTACHED for this object alone: it holds a Python reference. */

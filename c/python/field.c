@@ -128,6 +128,23 @@ static PyObject *field_set_name(PyObject *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* For a class that is pickled by value. A copy is a new declaration of the same name. */
+static PyObject *field_reduce(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    PyObject *name = atomic_load(&((Field *)self)->name);
+    if (((Field *)self)->type)
+        return PyErr_Format(PyExc_TypeError,
+                            "cannot pickle %R, which C code declares: put its class in a module "
+                            "that can be imported",
+                            self);
+    return Py_BuildValue("O()O", Py_TYPE(self), name ? name : Py_None);
+}
+
+static PyObject *field_set_state(PyObject *self, PyObject *name)
+{
+    return PyObject_CallMethod(self, "__set_name__", "OO", Py_None, name);
+}
+
 static PyObject *field_repr(PyObject *self)
 {
     return PyUnicode_FromFormat("<%s %V>", Py_TYPE(self)->tp_name,
@@ -150,6 +167,8 @@ static void field_dealloc(PyObject *self)
 
 static PyMethodDef field_methods[] = {
     {"__set_name__", field_set_name, METH_VARARGS, NULL},
+    {"__reduce__", field_reduce, METH_NOARGS, NULL},
+    {"__setstate__", field_set_state, METH_O, NULL},
     {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
     {0},
 };

@@ -20,7 +20,7 @@ pobj_type pobj_storage_type = {
 
 static int number_tensor(pobj_object *object)
 {
-    ((pobj_tensor *)object)->serial = pobj_next_serial();
+    ((pobj_tensor *)object)->made = pobj_now();
     return 0;
 }
 
@@ -52,15 +52,17 @@ pobj_type pobj_tensor_type = {
     .field_count = sizeof tensor_fields / sizeof *tensor_fields,
 };
 
-uint64_t pobj_next_serial(void)
+/* A counter that all threads shared would slow each of them down, so a clock orders their moments.
+ */
+pobj_moment pobj_now(void)
 {
-    static _Atomic uint64_t ranges;
+    static _Alignas(128) _Atomic uint64_t ranges;
     static POBJ_THREAD_LOCAL uint64_t next;
     uint64_t serial = next;
     if (POBJ_UNLIKELY(serial % ((uint64_t)1 << POBJ_SERIAL_BITS) == 0))
         serial = atomic_fetch_add(&ranges, 1) << POBJ_SERIAL_BITS;
     next = serial + 1;
-    return serial;
+    return (pobj_moment){serial, atomic_load(&ranges) > 1 ? pobj_clock() : 0};
 }
 
 size_t pobj_itemsize(int dtype)
@@ -127,7 +129,7 @@ pobj_tensor *pobj_tensor_allocate(int room)
     size_t size = pobj_geometry_size((size_t)room);
     pobj_tensor *tensor = (pobj_tensor *)pobj_allocate(&pobj_tensor_type, size);
     if (tensor) {
-        tensor->serial = pobj_next_serial();
+        tensor->made = pobj_now();
         atomic_init(&tensor->geometry, (pobj_geometry *)(tensor + 1));
     }
     return tensor;

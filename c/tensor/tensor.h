@@ -7,7 +7,7 @@
 size_t pobj_itemsize(int dtype);
 bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
                  int64_t *low, int64_t *high);
-uint64_t pobj_next_serial(void);
+pobj_moment pobj_now(void);
 pobj_tensor *pobj_tensor_allocate(int room);
 
 #endif

@@ -14,7 +14,7 @@ from .._notes import add_note
 from ..tensor._extend import random_stream
 from ._link import AnotherRankFailed, Link, Outcome
 from ._mpi import run_on_mpi
-from ._rank import UNDER_MPI, running
+from ._rank import UNDER_MPI, launches, running
 from ._threads import run_on_threads
 
 _MAX_THREADS = 1024
@@ -43,7 +43,11 @@ def launch[T](fn: Callable[[], T], ranks: int, *, timeout: float = 300.0) -> lis
         raise RuntimeError("launch() cannot be called by a rank of another launch()")
 
     run = functools.partial(_run_rank, fn, random_stream.position())
-    outcomes = (run_on_mpi if UNDER_MPI else run_on_threads)(run, int(ranks), float(timeout))
+    try:
+        launches.add(run)
+        outcomes = (run_on_mpi if UNDER_MPI else run_on_threads)(run, int(ranks), float(timeout))
+    finally:
+        launches.discard(run)
     try:
         if any(outcome.error is not None for outcome in outcomes.values()):
             raise _first_cause(outcomes, ranks)
@@ -60,8 +64,9 @@ def _run_rank(fn: Callable[[], Any], draws: Any, link: Link) -> Outcome:
             draws = link.exchange(tuple(range(link.size)), "the start of launch()", draws)[0]
         # One stream for all, so that a random plain tensor is a replicated one. An empty context
         # gives threads and processes the same grad mode and hooks, whatever the caller's are.
-        with random_stream.drawing_from(draws):
-            return Outcome((contextvars.Context().run(fn), random_stream.position()))
+        return random_stream.drawing_from(
+            draws, lambda: Outcome((contextvars.Context().run(fn), random_stream.position()))
+        )
     except AnotherRankFailed:
         return Outcome(None, RuntimeError("launch() was interrupted"), True)
     except BaseException as error:

@@ -8,6 +8,9 @@ from typing import Any, final
 
 import numpy as np
 
+from ._groups import Group
+from ._rank import get_rank
+
 
 @final
 class ProcessMesh:
@@ -55,6 +58,18 @@ class ProcessMesh:
     def dim_names(self) -> list[str]:
         """The axes' names: d0, d1 and so on by default."""
         return list(self._key[2])
+
+    def get_group(self, dim_name: str | int | None = None) -> Group:
+        """The ranks in line with the calling one along an axis, given by its name or number."""
+        names, rank = self.dim_names, get_rank()
+        if dim_name is None and self.ndim == 1:
+            dim_name = 0
+        if dim_name not in (*names, *range(self.ndim)):
+            raise ValueError(f"get_group() needs one of the axes {names}, not {dim_name!r}")
+        if rank not in self:
+            raise ValueError(f"rank {rank} is not in {self}, so it is in none of its groups")
+        axis = names.index(dim_name) if isinstance(dim_name, str) else int(dim_name or 0)
+        return Group(self._line(rank, axis))
 
     def _position(self, rank: int) -> tuple[int, ...] | None:
         return self._positions.get(rank)

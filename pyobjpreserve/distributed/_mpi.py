@@ -23,6 +23,7 @@ from ._rank import mpi
 
 _ANNOUNCEMENT, _DATA, _NEW_GROUP = range(3)  # tags
 _END = -1  # in place of a channel
+_PIECE = 1 << 30  # bytes: before version 4, MPI counts in 32 bits
 _EAGER_SECONDS, _LONGEST_NAP = 2e-4, 1e-3
 
 
@@ -53,8 +54,14 @@ def _wait(done: Callable[[], Any], timeout: float) -> bool:
     return True
 
 
-def _bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+def _pieces(array: Array) -> list[Array]:
+    """Flat parts that MPI can count. They are views, if the array is in C order."""
+    flat, step = np.ascontiguousarray(array).reshape(-1), max(_PIECE // array.itemsize, 1)
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
+
+
+def _bytes(*arrays: Array | None) -> list[Array]:
+    return [part.view(np.uint8) for a in arrays if a is not None for part in _pieces(a)]
 
 
 class MpiLink(Link):
@@ -65,18 +72,20 @@ class MpiLink(Link):
         self._boxes: defaultdict[tuple[int, int], deque[Any]] = defaultdict(deque)
         self._arriving: dict[int, Any] = {}  # each peer's announcement that is on its way
         self._requests: list[Any] = []
-        self._ends: dict[int, tuple[bool, bool, bytes]] = {}  # failed, had a fault, the outcome
+        self._ends: dict[int, tuple[bool, bool]] = {}  # whether it failed, and had a fault
+        self._outcomes: dict[int, tuple[Array, list[Any]]] = {}  # pickled, and their requests
 
     def all_gather(self, group: Group, what: str, array: Array) -> list[Array]:
         mine = np.asarray(array, array.dtype.newbyteorder("="))
         shapes = self.exchange(group, what, mine.shape)
-        sizes = [int(np.prod(shape)) for shape in shapes]
-        flat = np.empty(sum(sizes), mine.dtype)
-        counts = [size * flat.itemsize for size in sizes]
-        comm = self._group(group, what)
-        self._complete(comm.Iallgatherv(_bytes(mine), (_bytes(flat), counts)), group, what)
-        parts = np.split(flat, np.cumsum(sizes[:-1]))
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        parts = {
+            member: mine if member == self.rank else np.empty(shape, mine.dtype)
+            for member, shape in zip(group, shapes, strict=True)
+        }
+        comm, arrays = self._group(group, what), list(parts.values())
+        requests = [comm.Ibcast(b, root) for root, part in enumerate(arrays) for b in _bytes(part)]
+        self._complete(requests, group, what)
+        return arrays
 
     def all_reduce(self, group: Group, what: str, array: Array) -> Array:
         self.exchange(group, what)
@@ -84,17 +93,14 @@ class MpiLink(Link):
         # MPI sums neither bools nor halves.
         total = np.array(array, {"?": np.int32, "e": np.float32}.get(dtype.char, dtype), order="C")
         comm = self._group(group, what)
-        self._complete(comm.Iallreduce(mpi().IN_PLACE, total.reshape(-1)), group, what)
+        self._complete([comm.Iallreduce(mpi().IN_PLACE, p) for p in _pieces(total)], group, what)
         return total.astype(dtype, copy=False)
 
     def send(self, peer: int, note: Any, tensors: Parcel) -> None:
         self._check_usable()
-        arrays = [None if tensor is None else tensor._array() for tensor in tensors]
-        forms = [None if array is None else (array.shape, array.dtype.str) for array in arrays]
-        self._post(peer, MESSAGES, (note, forms))
-        self._requests += [
-            self._comm.Isend(_bytes(a), peer, _DATA) for a in arrays if a is not None
-        ]
+        self._post_with_data(
+            peer, MESSAGES, note, [t if t is None else t._array() for t in tensors]
+        )
 
     def receive(self, peer: int) -> tuple[Any, Parcel]:
         self._check_usable()
@@ -112,9 +118,9 @@ class MpiLink(Link):
     def finish(self, outcome: Outcome) -> dict[int, Outcome]:
         """Tell the others how this rank ended, and learn how they did."""
         outcome, packed = _outcomes.pack(outcome)
-        self._ends[self.rank] = outcome.error is not None, self.fault is not None, b""
+        self._ends[self.rank] = outcome.error is not None, self.fault is not None
         for peer in self._peers:
-            self._post(peer, _END, (*self._ends[self.rank][:2], packed))
+            self._post_with_data(peer, _END, self._ends[self.rank], [np.frombuffer(packed, "u1")])
 
         def settled() -> bool:
             self._poll()
@@ -126,11 +132,14 @@ class MpiLink(Link):
         else:
             _process.abandoned.append(self)
             _abort_at_exit()
-        if any(failed or fault for failed, fault, _ in self._ends.values()):
+        if any(failed or fault for failed, fault in self._ends.values()):
             while _process.groups:  # a collective may have been left half done
                 _process.groups.popitem()[1].Free()
-        ends = self._ends.items()
-        return {r: outcome if r == self.rank else _outcomes.unpack(end[2]) for r, end in ends}
+        outcomes = {self.rank: outcome}
+        for peer, (data, requests) in self._outcomes.items():
+            if not any(requests):
+                outcomes[peer] = _outcomes.unpack(data.data)
+        return outcomes
 
     def _group(self, group: Group, what: str) -> Any:
         if group not in _process.groups:
@@ -145,19 +154,21 @@ class MpiLink(Link):
             everyone.Free()
         return _process.groups[group]
 
-    def _complete(self, request: Any, group: Group, what: str) -> None:
+    def _complete(self, requests: list[Any], group: Group, what: str) -> None:
         def quitter() -> int | None:
             self._poll()
             return next((p for p in group if p in self._ends and self._ends[p][1]), None)
 
+        def over() -> bool:
+            return mpi().Request.Testall(requests) or quitter() is not None
+
         try:
-            if not _wait(lambda: request.Test() or quitter() is not None, self.timeout):
+            if not _wait(over, self.timeout):
                 self._timed_out(f"ranks {list(group)}", what)
-            if request and (peer := quitter()) is not None:
+            if any(requests) and (peer := quitter()) is not None:
                 self._peer_ended(peer, what)
         finally:
-            if request:
-                _process.abandoned.append(request)
+            _process.abandoned += filter(None, requests)
 
     def _any_failed(self) -> bool:
         self._poll()
@@ -165,6 +176,11 @@ class MpiLink(Link):
 
     def _post(self, peer: int, channel: int, item: Any) -> None:
         self._requests.append(self._comm.isend((channel, item), peer, _ANNOUNCEMENT))
+
+    def _post_with_data(self, peer: int, channel: int, note: Any, arrays: list[Any]) -> None:
+        forms = [None if array is None else (array.shape, array.dtype.str) for array in arrays]
+        self._post(peer, channel, (note, forms))
+        self._requests += [self._comm.Isend(piece, peer, _DATA) for piece in _bytes(*arrays)]
 
     def _take(self, peer: int, channel: int, what: str) -> Any:
         box = self._boxes[peer, channel]
@@ -198,14 +214,14 @@ class MpiLink(Link):
         self._requests = [request for request in self._requests if not request.Test()]
 
     def _file(self, peer: int, channel: int, item: Any) -> None:
-        if channel == _END:
-            self._ends[peer] = item
-            return
-        if channel == MESSAGES:  # received even if never asked for, so that every send completes
+        if channel in (MESSAGES, _END):  # received even if never asked for, so that sends complete
             note, forms = item
-            arrays = [None if form is None else np.empty(*form) for form in forms]
-            requests = [self._comm.Irecv(_bytes(a), peer, _DATA) for a in arrays if a is not None]
+            arrays: list[Any] = [None if form is None else np.empty(*form) for form in forms]
+            requests = [self._comm.Irecv(piece, peer, _DATA) for piece in _bytes(*arrays)]
             self._requests += requests
+            if channel == _END:
+                self._ends[peer], self._outcomes[peer] = note, (arrays[0], requests)
+                return
             item = note, arrays, requests
         self._boxes[peer, channel].append(item)
 

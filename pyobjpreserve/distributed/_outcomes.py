@@ -60,7 +60,7 @@ def pack(outcome: Outcome) -> tuple[Outcome, bytes]:
     return outcome, _dumps((None, facts))
 
 
-def unpack(data: bytes) -> Outcome:
+def unpack(data: memoryview) -> Outcome:
     try:
         value, facts = pickle.loads(data)
     except Exception as refusal:

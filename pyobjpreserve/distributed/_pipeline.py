@@ -16,7 +16,7 @@ import numpy as np
 
 from .._notes import add_note
 from ..tensor import PyLayer, Tensor, backward, is_grad_enabled, no_grad, to_tensor, zeros
-from ..tensor._extend import made_since, next_serial
+from ..tensor._extend import Moment, made_since, now
 from ._link import Link, Parcel
 from ._rank import get_rank, get_world_size, link_for
 
@@ -180,9 +180,9 @@ class _Step:
         if self.previous is None:
             given = _converted(self.inputs[number])
             args = given if isinstance(given, tuple) else (given,)
-            began = next_serial()
+            began = now()
         else:
-            began = next_serial()
+            began = now()
             args = self.receive(self.previous, input_grads)
         output = self.stage(*args)
         del args
@@ -200,31 +200,32 @@ class _Step:
 
         def start(i: int, tensor: Any) -> Any:
             if not tracked[i]:
-                return tensor.detach()
+                return None if tensor is None else tensor.detach()
             return Received.apply(self.anchor, tensor.detach, lambda g: deliver(i, g))
 
         return tuple(start(i, tensor) for i, tensor in enumerate(parcel))
 
-    def send(self, peer: int, output: Any, began: int) -> list[_Root]:
+    def send(self, peer: int, output: Any, began: Moment) -> list[_Root]:
         roots: list[_Root] = []
-        parcel: list[Tensor] = []
-        own: list[Tensor] = []
+        parcel: list[Tensor | None] = []
         for tensor in output if isinstance(output, tuple | list) else (output,):
-            if not isinstance(tensor, Tensor):
+            if tensor is not None and not isinstance(tensor, Tensor):
                 raise TypeError(
-                    f"a stage must return a Tensor or a tuple of them, not {type(tensor).__name__}"
+                    f"a stage must return a Tensor or a tuple of them and None, not {type(tensor).__name__}"
                 )
-            if tensor._layout is not None:
+            tracked = tensor is not None and tensor.requires_grad and is_grad_enabled()
+            if tensor is not None and tensor._layout is not None:
                 tensor = tensor._layout.gather(tensor)
-            elif not made_since(tensor, began) or (tensor.is_leaf and tensor.requires_grad):
-                tensor = tensor.clone()  # a parameter, a buffer or the caller's: not ours to give
-            parcel.append(tensor.detach())
-            tracked = tensor.requires_grad and is_grad_enabled()
+            elif tracked and (tensor.is_leaf or not made_since(tensor, began)):
+                tensor = tensor.clone()  # a parameter or the caller's: not ours to release
+            parcel.append(None if tensor is None else tensor.detach())
             roots.append(tensor if tracked else None)
-            own += [tensor] * tracked
-        for tensor in own:
-            tensor.release_data()
-        self.link.send(peer, [root is not None for root in roots], parcel)
+        for root in roots:
+            if root is not None:
+                root.release_data()
+        # A thread gets the memory itself, and MPI reads it later: nothing else may be able to reach it.
+        owned = [t if t is None or t._is_sole_user() else t.clone() for t in parcel]
+        self.link.send(peer, [root is not None for root in roots], owned)
         return roots
 
     def backward(self, batch: _InFlight) -> None:
@@ -236,7 +237,9 @@ class _Step:
         pairs = zip(batch.roots, grads, strict=True)
         seeded = [(root, grad) for root, grad in pairs if root is not None and grad is not None]
         if seeded:
-            backward([root for root, _ in seeded], [grad for _, grad in seeded])
+            backward(
+                [root for root, _ in seeded], [grad for _, grad in seeded], all_or_nothing=False
+            )
         if self.previous is not None:  # also with no gradient: it is what holds that stage back
             parcel: Parcel = batch.input_grads.copy()
             self.link.send(self.previous, None, parcel)

@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._groups import Group
     from ._link import Link
 
 # Set by the launchers of MPICH and its relatives, of Open MPI, and by those that speak PMIx.
@@ -19,6 +20,7 @@ class _Running(threading.local):
 
 
 running = _Running()
+launches: set[object] = set()  # a token for each that is running in this process
 
 
 def mpi() -> Any:
@@ -31,15 +33,19 @@ def mpi() -> Any:
     return MPI
 
 
-def get_rank() -> int:
-    """This rank's number. Outside ``launch`` it is 0, or MPI's rank under ``mpiexec``."""
+def get_rank(group: Group | None = None) -> int:
+    """This rank's number, or its position in a group. Outside ``launch`` it is 0, or MPI's rank."""
+    if group is not None:
+        return group.rank
     if (link := running.link) is not None:
         return link.rank
     return int(mpi().COMM_WORLD.rank) if UNDER_MPI else 0
 
 
-def get_world_size() -> int:
-    """The number of ranks. Outside ``launch`` it is 1, or MPI's size under ``mpiexec``."""
+def get_world_size(group: Group | None = None) -> int:
+    """The number of ranks, or of a group's. Outside ``launch`` it is 1, or MPI's world size."""
+    if group is not None:
+        return group.nranks
     if (link := running.link) is not None:
         return link.size
     return int(mpi().COMM_WORLD.size) if UNDER_MPI else 1

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, final
+from typing import Any, cast, final
 
 from numpy.typing import DTypeLike
 
 from ..tensor import Tensor, to_tensor
-from ._layout import MeshLayout, layout_of
+from ._layout import FromLocal, MeshLayout, layout_of
 from ._mesh import ProcessMesh
 from ._placements import Placement, Shard, checked_placements
 from ._rank import get_rank, link_for, running
@@ -50,6 +50,39 @@ def reshard(t: Tensor, mesh: ProcessMesh, placements: Iterable[Placement]) -> Te
     source = layout_of(t)
     rank = get_rank() if source is None else source.rank
     return MeshLayout(mesh, checked, t.shape, rank).copy_of(t)
+
+
+def dtensor_from_local(
+    local_tensor: Tensor, mesh: ProcessMesh, placements: Iterable[Placement]
+) -> Tensor:
+    """The distributed tensor of which this is the calling rank's shard: a differentiable view.
+
+    Shards may be uneven, so the ranks of the mesh tell each other their shapes.
+    """
+    if not isinstance(local_tensor, Tensor) or local_tensor.is_dist():
+        found = "a distributed one" if isinstance(local_tensor, Tensor) else type(local_tensor)
+        raise TypeError(f"dtensor_from_local() needs a plain Tensor, not {found}")
+    checked, rank = checked_placements(placements, mesh, local_tensor.ndim), get_rank()
+    if rank not in mesh:
+        raise ValueError(f"rank {rank} is not in {mesh}, so it has no shard there")
+    group, shapes = tuple(mesh.process_ids), {rank: local_tensor.shape}
+    cuts = {i: p.axis for i, p in enumerate(checked) if isinstance(p, Shard)}
+    if len(group) > 1 and (cuts or running.link is not None):
+        what = f"dtensor_from_local() of a {local_tensor.ndim}-d {local_tensor.dtype} tensor"
+        told = link_for(group).exchange(group, f"{what} placed as {list(checked)}", shapes[rank])
+        shapes = dict(zip(group, told, strict=True))
+    first = next(iter(shapes))  # so that every rank works out the same
+    whole = list(shapes[first])
+    for mesh_axis, axis in cuts.items():
+        whole[axis] = sum(shapes[peer][axis] for peer in mesh._line(first, mesh_axis))
+    for peer, shape in shapes.items():
+        if shape != (expected := MeshLayout(mesh, checked, tuple(whole), peer).local_shape):
+            raise ValueError(
+                f"rank {peer}'s shard has the shape {shape}, but that of a tensor of shape "
+                f"{tuple(whole)} placed as {list(checked)} has {expected}"
+            )
+    layout = MeshLayout(mesh, checked, tuple(whole), rank)
+    return cast(Tensor, FromLocal.apply(local_tensor, layout))
 
 
 @final

@@ -3,13 +3,20 @@
 import numpy as _np
 
 from . import _former_modules as _former_modules
+from . import autograd
 from ._convert import is_tensor
 from ._graph import _watch as _watch
 from ._graph._anomaly import detect_anomaly
 from ._graph._engine import backward, grad
 from ._graph._gradcheck import gradcheck
 from ._graph._inplace import add_, copy_, multiply_, subtract_, zero_
-from ._graph._modes import enable_grad, no_grad, saved_tensors_hooks, set_grad_enabled
+from ._graph._modes import (
+    enable_grad,
+    is_recomputing,
+    no_grad,
+    saved_tensors_hooks,
+    set_grad_enabled,
+)
 from ._graph._node import Node
 from ._layers._context import PyLayerContext
 from ._layers._pylayer import PyLayer, once_differentiable
@@ -59,6 +66,7 @@ __all__ = [
     "Tensor",
     "add_",
     "arange",
+    "autograd",
     "backward",
     "bool",
     "complex64",
@@ -81,6 +89,7 @@ __all__ = [
     "int32",
     "int64",
     "is_grad_enabled",
+    "is_recomputing",
     "is_tensor",
     "multiply_",
     "no_grad",

@@ -49,7 +49,8 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
         raise TypeError("a masked array would lose its mask in a tensor: pass its filled() values")
     try:
         _check_depth(data)
-        array = np.asarray(values_of(data) if is_tensor(data) else data)
+        # Not recording, since NumPy would warn of tensors in a list: see as_constant.
+        array = call_with_grad(False, np.asarray, values_of(data) if is_tensor(data) else data)
     except ValueError as error:
         raise ValueError(f"a tensor needs a rectangular block of numbers: {error}") from None
     if array.dtype.kind not in "biufc":

@@ -5,14 +5,17 @@ it can be rearranged freely as long as these names keep their meaning.
 """
 
 from ._convert import is_tensor
-from ._native import Op, adopt, adopt_view, made_since, next_serial
+from ._native import Op, adopt, adopt_view, made_since, now
 from ._ops import _random as random_stream
 from ._ops._plans import Labels, Plan
 from ._ops._table import SHARDING, Sharding
 
+type Moment = tuple[int, float]
+
 __all__ = [
     "SHARDING",
     "Labels",
+    "Moment",
     "Op",
     "Plan",
     "Sharding",
@@ -20,6 +23,6 @@ __all__ = [
     "adopt_view",
     "is_tensor",
     "made_since",
-    "next_serial",
+    "now",
     "random_stream",
 ]

@@ -1,16 +1,15 @@
-"""What NumPy, DLPack, ``copy``, ``pickle`` and ``repr`` see of a tensor."""
+"""What NumPy, DLPack and ``repr`` see of a tensor."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _native
+from . import _native, _warning
 from ._convert import as_operands, as_tensor, is_tensor
-from ._graph import _hooks
 from ._layout import whole
 from ._nests import flatten, holds_tensor, rebuild, tensors_in
 from ._ops._table import BY_UFUNC
@@ -22,8 +21,22 @@ if TYPE_CHECKING:
 _ARRAYS_UNLESS_RECORDED = frozenset({np.floor, np.ceil, np.log1p})
 
 
+def _values(tensor: Tensor) -> NDArray[Any]:
+    return whole(tensor)._export(False)
+
+
+def _warn_if_recording(tensor: Tensor) -> None:
+    # A layer may hand its work to other threads, and those record.
+    if tensor.requires_grad and _native.is_grad_enabled() and not _native.any_layer_runs():
+        _warning.warn(
+            "another library is taking the values of a tensor that needs a gradient, and none will "
+            "flow back through it: use the tensor's own ops, or call numpy() or detach() on it first"
+        )
+
+
 def array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-    return np.array(whole(tensor)._export(False), dtype, copy=copy)
+    _warn_if_recording(tensor)
+    return np.array(_values(tensor), dtype, copy=copy)
 
 
 def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -39,8 +52,8 @@ def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs:
     tracked = _native.is_grad_enabled() and any(is_tensor(v) and v.requires_grad for v in inputs)
     if tracked and not _gives_bools(ufunc):
         raise _loses_gradient(ufunc)
-    values = [array(value) if is_tensor(value) else value for value in inputs]
-    options = {key: array(value) if is_tensor(value) else value for key, value in kwargs.items()}
+    values = [_values(value) if is_tensor(value) else value for value in inputs]
+    options = {key: _values(value) if is_tensor(value) else value for key, value in kwargs.items()}
     return getattr(ufunc, method)(*values, **options)
 
 
@@ -62,7 +75,7 @@ def _holds_floats(result: Any) -> bool:
 
 def _as_arrays(value: Any) -> Any:
     nest, tensors = flatten(value, "an argument", holds_tensor, lambda _: None)
-    return rebuild(nest, [array(tensor) for tensor in tensors])
+    return rebuild(nest, [_values(tensor) for tensor in tensors])
 
 
 def _loses_gradient(function: Any) -> TypeError:
@@ -77,34 +90,10 @@ def _gives_bools(ufunc: np.ufunc) -> bool:
 
 
 def dlpack(tensor: Tensor, **options: Any) -> Any:
+    _warn_if_recording(tensor)
     # Before version 1.0, DLPack has no way to say that memory is read-only.
     legacy = (options.get("max_version") or (0, 0))[0] < 1
     return whole(tensor)._export(legacy).__dlpack__(**options)
-
-
-def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
-    """Users' pickles hold this: later versions must go on reading it."""
-    if not tensor.is_leaf and tensor.requires_grad:
-        raise RuntimeError(
-            f"a copy of {tensor.name} would lose its history: copy its detach(), or use clone()"
-        )
-    own: Any = object.__getstate__(tensor)
-    attributes, slots = own if isinstance(own, tuple) else (own, None)
-    state = {
-        "stop_gradient": tensor.stop_gradient,
-        "grad": tensor.grad,
-        "attributes": {k: v for k, v in (attributes or {}).items() if k not in _hooks.PRIVATE},
-        "slots": slots or {},
-    }
-    return type(tensor)._restore, (array(tensor._alias(None, False, None)), tensor._layout), state
-
-
-def set_state(tensor: Tensor, state: dict[str, Any]) -> None:
-    vars(tensor).update(state["attributes"])
-    for name, value in state["slots"].items():
-        setattr(tensor, name, value)
-    tensor.stop_gradient = state["stop_gradient"]
-    tensor.grad = state["grad"]
 
 
 def describe(tensor: Tensor) -> str:

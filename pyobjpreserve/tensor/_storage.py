@@ -11,6 +11,8 @@ class Storage(Object, native="pyobjpreserve.Storage"):
 
     __module__ = "pyobjpreserve.tensor"
 
+    _last_layer_write: tuple[str, int] | None = None  # its name, and the version that it left
+
     def __init__(self, nbytes: int = 0) -> None:
         if operator.index(nbytes) not in range(1 << 48):
             raise ValueError(f"a Storage has from 0 bytes to under 256 TiB, not {nbytes}")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._object import Object
-from . import _interop
+from . import _interop, _pickling
 from ._convert import as_array
 from ._graph import _engine, _hooks
 from ._layout import Layout, values_of
@@ -19,8 +18,7 @@ from ._native import TensorBase
 from ._ops import _rules as rules
 from ._ops._methods import OpMethods, operate
 
-_SERIAL_BITS = 36  # POBJ_SERIAL_BITS
-_WEAK_CONTAINERS = frozenset({"weakref", "_weakrefset"})
+SERIAL_BITS = 36  # POBJ_SERIAL_BITS
 
 
 class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
@@ -31,16 +29,25 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     _grad_hooks: dict[int, Any] | None = None
     _retained_in: dict[int, Any] | None = None
     _given_name: str | None = None
+    _compares_one_tensor = False  # this is the result of x == x
 
     def __init__(self, data: Any, dtype: DTypeLike | None = None, stop_gradient: bool = True):
         self._initialize(as_array(data, dtype), None)
         self.stop_gradient = stop_gradient
 
     @classmethod
-    def _restore(cls, data: NDArray[Any], layout: Layout | None) -> Self:
-        """Pickles name this method."""
-        tensor = TensorBase.__new__(cls)
+    def _restore(
+        cls,
+        data: NDArray[Any],
+        layout: Layout | None,
+        stop_gradient: bool = True,
+        grad: Tensor | None = None,
+        new: Any = None,
+    ) -> Self:
+        """Pickles name this method. ``new`` is the arguments and keywords of ``__new__``."""
+        tensor = TensorBase.__new__(cls) if new is None else cls.__new__(cls, *new[0], **new[1])
         tensor._initialize(as_array(data), layout)
+        tensor.stop_gradient, tensor.grad = stop_gradient, grad
         return tensor
 
     @property
@@ -48,7 +55,7 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
         """Unique in the process, unless you assign one."""
         if self._given_name is not None:
             return self._given_name
-        return "tensor_{}_{}".format(*divmod(self._serial, 1 << _SERIAL_BITS))
+        return "tensor_{}_{}".format(*divmod(self._serial, 1 << SERIAL_BITS))
 
     @name.setter
     def name(self, value: str) -> None:
@@ -79,9 +86,23 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
         """A stopped tensor on the same storage."""
         return self._alias()
 
-    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
-        """Add this tensor's gradients to the leaves' ``.grad``. ``grad`` defaults to ones."""
-        _engine.run_backward((self,), (grad,), retain_graph)
+    def backward(
+        self,
+        grad: Any = None,
+        retain_graph: bool = False,
+        *,
+        all_or_nothing: bool = True,
+        grad_tensor: Any = None,
+    ) -> None:
+        """Add this tensor's gradients to the leaves' ``.grad``. ``grad`` defaults to ones.
+
+        ``grad_tensor`` is Paddle's name for it. ``all_or_nothing`` is as for ``pt.backward``.
+        """
+        if grad_tensor is not None:
+            if grad is not None:
+                raise TypeError("backward() takes grad or grad_tensor, not both")
+            grad = grad_tensor
+        _engine.run_backward((self,), (grad,), retain_graph, all_or_nothing)
 
     def clear_grad(self) -> None:
         """Set ``.grad`` back to None."""
@@ -115,12 +136,14 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     retain_grads = _hooks.retain_grads
 
     def __eq__(self, other: Any) -> Any:
-        # A weak container finds its key by comparing the tensor with itself.
-        if other is self:
-            caller = sys._getframe().f_back
-            if caller is not None and caller.f_globals.get("__name__") in _WEAK_CONTAINERS:
-                return True
-        return operate(rules.EQUAL, self, other)
+        if other is not self:
+            return operate(rules.EQUAL, self, other)
+        # A table of weak references finds its key by asking whether x == x is true.
+        if not self.has_data:
+            return True
+        result = rules.EQUAL(self, self)
+        result._compares_one_tensor = True
+        return result
 
     def __ne__(self, other: Any) -> Any:
         return operate(rules.NOT_EQUAL, self, other)
@@ -134,6 +157,8 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
 
     def __bool__(self) -> bool:
         if self.size != 1:
+            if self._compares_one_tensor:
+                return True
             raise ValueError(f"a tensor of shape {self.shape} is neither true nor false")
         return bool(self.item())
 
@@ -156,8 +181,10 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     __array_ufunc__ = _interop.array_ufunc
     __array_function__ = _interop.array_function
     __dlpack__ = _interop.dlpack
-    __reduce_ex__ = _interop.reduce
-    __setstate__ = _interop.set_state
+    __reduce_ex__ = _pickling.reduce
+    __reduce__ = _pickling.reduce_plainly
+    __getstate__ = _pickling.get_state
+    __setstate__ = _pickling.set_state
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU

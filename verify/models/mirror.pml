@@ -2,8 +2,9 @@
  *
  * Object 0 has a wrapper and an edge to object 1, which may have an edge back and may get a
  * wrapper. One thread collects. Two others each start with a strong or a weak reference, and move
- * hand over hand: they get another reference by any route, then drop the one they had. They run
- * even while the world is stopped, except for calls that must attach.
+ * hand over hand: they get another reference, then drop the one they had. The first takes any
+ * route, and the second only loads and upgrades. They run even while the world is stopped, except
+ * for calls that must attach.
  *
  * object.pml covers the pin, so here a wrapper stays until a collection frees it. */
 
@@ -106,7 +107,7 @@ end:
             :: skip
             fi
         :: atomic { kind[me] == WRAPPER -> gets(STRONG, mine); strong[next]++ } /* pobj_unwrap */
-        :: atomic { has_child -> /* pobj_field_exchange for NULL */
+        :: atomic { me == 0 && has_child -> /* pobj_field_exchange for NULL */
                 lock[mine] = true; gets(STRONG, field[mine]); field[mine] = NONE; disturbed = true
             };
             atomic {
@@ -114,15 +115,15 @@ end:
                      touched[next] = true);
                 counted[mine] = false; lock[mine] = false
             }
-        :: atomic { strongly -> weak[mine]++; gets(WEAK, mine); disturbed = true }
-        :: atomic { kind[me] == STRONG && !stopped && !wrapped[mine] && !lock[mine] ->
+        :: atomic { me == 0 && strongly -> weak[mine]++; gets(WEAK, mine); disturbed = true }
+        :: atomic { me == 0 && kind[me] == STRONG && !stopped && !wrapped[mine] && !lock[mine] ->
                 wrapped[mine] = true; strong[mine]++; python[mine]++; gets(WRAPPER, mine);
                 disturbed = true
             } /* the first pobj_wrap */
-        :: atomic { kind[me] == STRONG && !stopped && wrapped[mine] -> /* a later pobj_wrap */
+        :: atomic { me == 0 && kind[me] == STRONG && !stopped && wrapped[mine] -> /* a later pobj_wrap */
                 python[mine]++; gets(WRAPPER, mine)
             }
-        :: atomic { has_child && !stopped && wrapped[field[mine]] -> /* peek_field */
+        :: atomic { me == 0 && has_child && !stopped && wrapped[field[mine]] -> /* peek_field */
                 gets(WRAPPER, field[mine]); python[next]++
             }
         :: upgrade()
@@ -260,12 +261,11 @@ init
         :: field[1] = 0; strong[0]++
         :: field[1] = NONE
         fi;
-        if /* from an earlier collection */
-        :: skip
-        :: touched[0] = true; touched[1] = true
-        fi;
-        start(0);
-        start(1);
-        run collector()
+        touched[0] = true; touched[1] = true; /* from an earlier collection */
+        /* The order changes only how soon the search meets a fault. */
+        if
+        :: removed >= WITHOUT_TOUCH_RESET -> run collector(); start(0); start(1)
+        :: else -> start(0); start(1); run collector()
+        fi
     }
 }

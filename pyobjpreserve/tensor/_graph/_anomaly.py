@@ -63,11 +63,9 @@ def forward_stack() -> traceback.StackSummary:
 
 
 def worst(values: Iterable[Any]) -> int:
-    if _modes.current().readers:  # recompute would expect its second run to read these too
-        return _modes.call_with({"readers": ()}, worst, values)
     found = _FINITE
     for value in values:
-        array = value._array() if is_tensor(value) and value.has_data else value
+        array = value._peek_array() if is_tensor(value) and value.has_data else value
         if isinstance(array, (np.ndarray, np.generic, float)) and not np.isfinite(array).all():
             found = max(found, _NAN if np.isnan(array).any() else _INFINITE)
     return found

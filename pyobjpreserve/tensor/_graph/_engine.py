@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..._notes import add_note
-from .. import _native
+from .. import _native, _warning
 from .._convert import as_constant, is_tensor
 from .._native import Sweep, TensorBase, adopt
 from .._ops import _rules as rules
@@ -31,14 +31,19 @@ _FLOAT32 = np.dtype("float32")
 
 
 def backward(
-    tensors: Tensor | Iterable[Tensor], grad_tensors: Any = None, retain_graph: bool = False
+    tensors: Tensor | Iterable[Tensor],
+    grad_tensors: Any = None,
+    retain_graph: bool = False,
+    *,
+    all_or_nothing: bool = True,
 ) -> None:
     """Add the gradients of ``tensors`` to ``.grad`` of the leaves they were computed from.
 
-    A missing gradient is ones. If anything raises, no ``.grad`` changes.
+    A missing gradient is ones. If anything raises, no ``.grad`` changes. With
+    ``all_or_nothing=False`` each is updated as soon as it can be, which takes less memory.
     """
     outputs = _tensor_list(tensors, "tensors")
-    run_backward(outputs, _gradient_list(grad_tensors, outputs), retain_graph)
+    run_backward(outputs, _gradient_list(grad_tensors, outputs), retain_graph, all_or_nothing)
 
 
 def grad(
@@ -49,12 +54,16 @@ def grad(
     create_graph: bool = False,
     allow_unused: bool = False,
     no_grad_vars: Tensor | Iterable[Tensor] | None = None,
+    *,
+    only_inputs: bool = True,
 ) -> list[Any]:
     """Return the gradient of ``outputs`` for each of ``inputs``, and change no ``.grad``.
 
     With ``create_graph`` the results can be differentiated in turn, and the graph is kept unless
     ``retain_graph`` says otherwise. No gradient passes through ``no_grad_vars``.
     """
+    if not only_inputs:
+        raise ValueError("only_inputs must be True, as in Paddle: use backward() to fill in .grad")
     roots, targets = _tensor_list(outputs, "outputs"), _tensor_list(inputs, "inputs")
     seeds = _gradient_list(grad_outputs, roots)
     barred = () if no_grad_vars is None else _tensor_list(no_grad_vars, "no_grad_vars")
@@ -117,11 +126,23 @@ def _seed(output: Tensor, given: Any) -> Any:
     return seed
 
 
-def run_backward(outputs: tuple[Tensor, ...], seeds: Sequence[Any], retain_graph: bool) -> None:
+def run_backward(
+    outputs: tuple[Tensor, ...], seeds: Sequence[Any], retain_graph: bool, all_or_nothing: bool
+) -> None:
+    for output in outputs:
+        if output.requires_grad:
+            break
+    else:
+        _warning.warn(
+            "backward() has no graph to run, so no .grad changes: set stop_gradient=False on the "
+            "parameters, and compute the result outside no_grad()"
+        )
     state = _modes.current()
-    checking, began = bool(state.anomaly), state.replay_began
-    sweep = Sweep(outputs, None, (), retain_graph, False, checking)
-    _native.call_with_grad(False, _run, sweep, outputs, seeds, retain_graph, checking, None, began)
+    checking = bool(state.anomaly)
+    sweep = Sweep(outputs, None, (), retain_graph, False, checking, not all_or_nothing)
+    _native.call_with_grad(
+        False, _run, sweep, outputs, seeds, retain_graph, checking, None, all_or_nothing
+    )
 
 
 def _run(
@@ -131,11 +152,12 @@ def _run(
     retain: bool,
     checking: bool,
     captured: Captured | None,
-    replay_began: int | None = None,
+    all_or_nothing: bool = True,
 ) -> None:
-    outer, this_pass.scratch = this_pass.scratch, {}
+    outer = this_pass.scratch
     results: list[tuple[Tensor, Tensor]] = []
     try:
+        this_pass.scratch = {}
         for i, output in enumerate(outputs):
             sweep.seed(i, _seed(output, seeds[i]))
         for vertex, runs in sweep:
@@ -143,14 +165,23 @@ def _run(
             if runs:
                 _run_node(sweep, vertex, grads, retain, checking)  # type: ignore[arg-type]
             del vertex, grads
+            if not all_or_nothing:
+                _accumulate_all(results)
     finally:
+        this_pass.scratch = outer  # before any call, at which a Ctrl-C could come
         sweep.close()
-        this_pass.scratch = outer
-    if replay_began is not None:  # recompute's first run adds to the tensors from outside
-        results = [pair for pair in results if _native.made_since(pair[0], replay_began)]
+    _accumulate_all(results)
+
+
+def _accumulate_all(results: list[tuple[Tensor, Tensor]]) -> None:
+    """Empties the list as it goes, so that each gradient is freed once it has been added."""
+    replay = _modes.current().replay
     results.reverse()
     while results:
-        _accumulate(*results.pop())
+        tensor, grad = results.pop()
+        # The first run of a recomputed function has added to the tensors from outside it.
+        if replay is None or _native.made_since(tensor, replay.began):
+            _accumulate(tensor, grad)
 
 
 def _arrive(

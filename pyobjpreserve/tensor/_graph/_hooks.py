@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 type Hook = Callable[[Tensor], Any]
 
 # Attributes that belong to one place in a graph, and so to no copy of a tensor.
-PRIVATE = frozenset({"_grad_hooks", "_retained_in"})
+PRIVATE = frozenset({"_grad_hooks", "_retained_in", "_compares_one_tensor"})
 
 
 class HookHandle:
@@ -49,11 +49,11 @@ def register_hook(tensor: Tensor, fn: Hook) -> HookHandle:
     if not callable(fn):
         raise TypeError(f"a hook must be callable, not {type(fn).__name__}")
     owner, index = _origin_of(tensor, "register a hook on")
-    began = _modes.current().replay_began
-    if began is not None and not _native.made_since(owner, began):
+    replay = _modes.current().replay
+    if replay is not None and not _native.made_since(owner, replay.began):
         return HookHandle({}, 0)  # the first run has registered it there
     hooks = vars(owner).setdefault("_grad_hooks", {}).setdefault(index, {})
-    key = _native.next_serial()
+    key = _native.now()[0]
     hooks[key] = fn
     return HookHandle(hooks, key)
 

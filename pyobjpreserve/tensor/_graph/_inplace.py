@@ -3,10 +3,14 @@
 Each write computes the new values with an ordinary op, then stores them, and takes over their
 history, only if the storage's version is still the one it started from. So writes from several
 threads take effect in some order, and no lock is held across user code.
+
+A slow write could lose that race for ever to quick ones. So after losing it claims the next turn,
+for a little longer than it takes. A claim runs out by itself, so no interrupt or fork strands one.
 """
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,13 +21,55 @@ from .. import _native
 from .._convert import as_constant, as_index, as_operand, is_tensor
 from .._layout import values_of
 from .._ops import _rules as rules
-from . import _hooks
+from .._saved._packing import this_pass
+from . import _changes, _hooks, _modes
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
 
 
+_SLOW_SECONDS = 1e-4
+# By storage: the thread whose turn it is, and until when.
+_claims: dict[int, tuple[int, float]] = _native.constant({})
+
+
+def _version_in_turn(x: Tensor) -> int:
+    while _claims and (claim := _claims.get(x._storage_key)) and claim[0] != threading.get_ident():
+        if time.monotonic() > claim[1]:
+            _claims.pop(x._storage_key, None)
+        time.sleep(0.0002)
+    return _native.version_for_write(x)
+
+
+def _try_write(
+    x: Tensor, version: int, index: Any, values: Any, heir: Tensor | None, began: float
+) -> bool:
+    """``began`` is when the caller started to compute the values."""
+    done = _native.write_in_place(x, version, index, values, heir)
+    if done and (layer := _native.running_layer()):
+        _changes.blame(x, layer)
+    if _claims and _claims.get(x._storage_key, (0,))[0] == threading.get_ident():
+        _claims.pop(x._storage_key, None)
+    if not done:
+        now = time.monotonic()
+        if now - began > _SLOW_SECONDS:
+            _claims.setdefault(x._storage_key, (threading.get_ident(), now + 4 * (now - began)))
+        time.sleep(0)
+    return done
+
+
 def _is_recorded(x: Tensor, other: Any, name: str) -> bool:
+    """Whether the write needs a history. Raises if it must not be made."""
+    if this_pass.hooked_storage and this_pass.hooked_storage == x._storage_key:
+        raise RuntimeError(
+            f"{name} in a pack or unpack hook would change the tensor that is saved, and every other "
+            "use of it: compute a new tensor instead"
+        )
+    if x._is_early_view and _native.is_grad_enabled():
+        raise ValueError(
+            f"{name} would overwrite a leaf that needs a gradient, of which {x.name} is a view: do it "
+            "under no_grad(), or on a clone()"
+        )
     tracked = x.requires_grad or (is_tensor(other) and other.requires_grad)
     if not tracked or not _native.is_grad_enabled():
         return False
@@ -41,21 +87,26 @@ def _is_recorded(x: Tensor, other: Any, name: str) -> bool:
 
 
 def _update(x: Tensor, name: str, compute: Callable[[Tensor, Any], Tensor], other: Any) -> Tensor:
+    state = _modes.current()
     while True:
-        version = _native.version_for_write(x)
+        version, began = _version_in_turn(x), time.monotonic()
         recorded = _is_recorded(x, other, name)
+        if state.replay is not None and state.replay.skips_write(x, recorded):
+            return x
         old, operand = x, other
         if recorded and compute is rules.MULTIPLY:  # it saves values that are about to change
             if is_tensor(other) and other.requires_grad:
                 old = rules.CLONE(x)
-            if is_tensor(other) and other._peek_storage() is x._peek_storage():
+            if is_tensor(other) and other._storage_key == x._storage_key:
                 operand = rules.CLONE(other)
         new = _fitted(compute(old, operand), x, name)
-        if _native.write_in_place(x, version, ..., new._array(), new if recorded else None):
-            if recorded:
-                _hooks.follow_history(x)
-            return x
-        time.sleep(0)
+        if _try_write(x, version, ..., new._peek_array(), new if recorded else None, began):
+            break
+    if recorded:
+        _hooks.follow_history(x)
+    for reader in state.readers:
+        reader.derived(x, (new,))
+    return x
 
 
 def _fitted(new: Tensor, x: Tensor, name: str) -> Tensor:
@@ -108,16 +159,35 @@ def _target(x: Tensor) -> Tensor:
 def _assign(x: Tensor, index: tuple[Any, ...], value: Any, name: str) -> Tensor:
     if not is_tensor(value):
         value = _native.adopt(as_constant(value, x.dtype))
+    state = _modes.current()
     while True:
-        version = _native.version_for_write(x)
+        version, began = _version_in_turn(x), time.monotonic()
         if _is_recorded(x, value, name) or x._layout is not None:
             return _update(x, name, lambda old, new: rules.ASSIGN(old, new, index), value)
-        if _native.is_grad_enabled():  # either may be stopped, and yet share tracked values
-            x._check_history()
-            value._check_history()
-        # With no history to make, touch only the selected elements. Fail before counting a version.
-        values = np.empty(x._array()[index].shape, x.dtype)
-        values[...] = values_of(value)
-        if _native.write_in_place(x, version, index, values, None):
+        if state.replay is not None and state.replay.skips_write(x, False):
             return x
-        time.sleep(0)
+        heir = _check_constants(x, index, value) if _native.is_grad_enabled() else None
+        for reader in state.readers:
+            reader.read(x, False)
+            reader.read(value, False)
+            reader.derived(x, (x, value))
+        # With no history to make, touch only the selected elements. Fail before counting a version.
+        values = np.empty(x._peek_array()[index].shape, x.dtype)
+        values[...] = value._peek_array() if value._layout is None else values_of(value)
+        if _try_write(x, version, index, values, heir, began):
+            return x
+
+
+def _check_constants(x: Tensor, index: tuple[Any, ...], value: Tensor) -> Tensor | None:
+    """Either may be stopped, and yet share tracked values.
+
+    Overwriting all of ``x`` ends that for it. The result is then a tensor with no history to inherit.
+    """
+    value._check_history()
+    try:
+        x._check_history()
+    except RuntimeError:
+        if len(index) > 1:
+            raise
+        return value
+    return None

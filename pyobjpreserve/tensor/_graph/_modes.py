@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast, overload
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload
 
 from .. import _native
 from .._native import is_grad_enabled
@@ -16,15 +16,38 @@ if TYPE_CHECKING:
 type Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Any]]
 
 
+class Reader(Protocol):
+    """Hears of the data that a stretch of code uses."""
+
+    def read(self, tensor: Tensor, as_values: bool) -> None:
+        """``as_values``: not for an op, an alias or a saved record, so they could go anywhere."""
+
+    def derived(self, result: Tensor, operands: Iterable[Any]) -> None:
+        """An op or a write has computed ``result`` from the operands."""
+
+
+class Replay(Protocol):
+    """The second run of a recomputed function."""
+
+    began: _native.Moment
+
+    def skips_write(self, tensor: Tensor, recorded: bool) -> bool:
+        """Whether the first run has made this write already."""
+
+
 class State(NamedTuple):
     """The stacks are kept here, not in the context managers, so threads can share those."""
 
-    outer_grad: tuple[bool, ...] = ()
     hooks: tuple[Hooks, ...] = ()
     anomaly: tuple[Any, ...] = ()
     inside_node: bool = False  # a layer or a rule is running, and answers for its own ops
-    readers: tuple[Callable[[Tensor], None], ...] = ()
-    replay_began: int | None = None  # a serial, while recompute runs a function again
+    readers: tuple[Reader, ...] = ()
+    replay: Replay | None = None
+
+    @property
+    def watched(self) -> bool:
+        """Whether Python must hear of each op."""
+        return bool(self.hooks or self.anomaly or self.readers)
 
 
 _DEFAULT = _native.constant(State())
@@ -34,22 +57,31 @@ def current() -> State:
     return _native.get_state() or _DEFAULT
 
 
-def change(grad: bool | None = None, **settings: Any) -> None:
-    state = current()._replace(**settings) if settings else current()
-    watched = bool(state.hooks or state.anomaly or state.readers)
-    _native.set_mode(is_grad_enabled() if grad is None else grad, watched, state)
+def change(**settings: Any) -> None:
+    state = current()._replace(**settings)
+    _native.set_state(state, state.watched)
 
 
 def call_with[T](settings: dict[str, Any], function: Callable[..., T], /, *args: Any) -> T:
     before = current()
-    change(**settings)
+    watched = before.watched
     try:
+        change(**settings)
         return function(*args)
     finally:
-        change(**{name: getattr(before, name) for name in settings})
+        _native.set_state(before, watched)  # one native call, which no Ctrl-C can cut short
 
 
-class _GradMode:
+def is_recomputing() -> bool:
+    """Whether ``recompute`` is running a function for the second time, on this thread or task."""
+    return current().replay is not None
+
+
+def _set_grad(enabled: bool) -> None:
+    _native.set_grad((enabled, _native.get_grad()[1]))
+
+
+class _GradMode(_native.GradSwitch):
     _enabled: bool
 
     @overload
@@ -60,14 +92,8 @@ class _GradMode:
         mode = super().__new__(cls)
         return mode if function is None else mode(function)  # as a decorator with no parentheses
 
-    def __enter__(self) -> Self:
-        change(self._enabled, outer_grad=(*current().outer_grad, is_grad_enabled()))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        stack = current().outer_grad
-        if stack:  # empty if a generator is being closed on another thread
-            change(stack[-1], outer_grad=stack[:-1])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _native.GradSwitch.__new__, (type(self),), vars(self)
 
     def __call__[F: Callable[..., Any]](self, function: F) -> F:
         if not callable(function):
@@ -75,26 +101,19 @@ class _GradMode:
         return cast(F, functools.wraps(function)(_in_mode(self._enabled, function)))
 
 
-type _GradState = tuple[bool, tuple[bool, ...]]
-
-
-def _swap_grad(new: _GradState) -> _GradState:
-    old = is_grad_enabled(), current().outer_grad
-    change(new[0], outer_grad=new[1])
-    return old
-
-
 def _in_mode(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
     if inspect.isasyncgenfunction(function):
         raise TypeError("use the grad mode in a with statement inside an async generator")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        before = is_grad_enabled()
-        change(enabled)  # not call_with_grad, whose mode a task made here would lose on return
+        before = _native.get_grad()
         try:
+            _set_grad(
+                enabled
+            )  # not call_with_grad, whose mode a task made here would lose on return
             return function(*args, **kwargs)
         finally:
-            change(before)
+            _native.set_grad(before)
 
     async def run(*args: Any, **kwargs: Any) -> Any:
         with set_grad_enabled(enabled):
@@ -103,15 +122,17 @@ def _in_mode(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         steps = function(*args, **kwargs)
         resume, value = steps.send, None
-        own: _GradState = enabled, ()  # it may yield from inside a with block of its own
+        own = enabled, None  # it may yield from inside a with block of its own
         while True:
-            callers = _swap_grad(own)
+            callers = _native.get_grad()
             try:
+                _native.set_grad(own)
                 value = resume(value)
+                own = _native.get_grad()
             except StopIteration as stop:
                 return stop.value
             finally:
-                own = _swap_grad(callers)
+                _native.set_grad(callers)
             try:
                 resume, value = steps.send, (yield value)
             except BaseException as error:
@@ -138,18 +159,18 @@ class set_grad_enabled(_GradMode):
     """Set the grad mode now. As a ``with`` block or a decorator, only for that code."""
 
     def __new__(cls, mode: bool) -> Self:
-        return object.__new__(cls)
+        return _native.GradSwitch.__new__(cls)
 
     def __init__(self, mode: bool) -> None:
         if mode not in (True, False):
             raise TypeError(f"set_grad_enabled() needs True or False, not {mode!r}")
         self._enabled = bool(mode)
         self._before = [is_grad_enabled()]
-        change(self._enabled)
+        _set_grad(self._enabled)
 
     def _undo(self) -> None:
         if self._before:
-            change(self._before.pop())
+            _set_grad(self._before.pop())
 
     def __enter__(self) -> Self:
         self._undo()
@@ -176,9 +197,9 @@ class saved_tensors_hooks:
         change(hooks=current().hooks[:-1])
 
 
-def _read(tensor: Tensor) -> None:
+def _read(tensor: Tensor, as_values: bool) -> None:
     for reader in current().readers:
-        reader(tensor)
+        reader.read(tensor, as_values)
 
 
 _native.install("read", _read)

@@ -33,6 +33,19 @@ class Node(_native.NodeBase, Object, native="pyobjpreserve.Node"):
         op = self._node_op
         return type(self).__name__ if op is None else op.name
 
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        """For each input, the node that made it and which of its outputs it was.
+
+        A leaf or a stopped input gives ``(None, 0)``.
+        """
+        found = [
+            (origin[0], origin[1]) if origin and isinstance(origin[0], Node) else (None, 0)
+            for origin in self._edge_origins
+        ]
+        by_position = dict(zip(self._edge_positions, found, strict=True))
+        return tuple(by_position.get(i, (None, 0)) for i in range(self._input_places))
+
     def _run_layer(self, grads: list[Tensor | None]) -> list[Any]:
         raise NotImplementedError(f"{self._node_name()} has no backward")
 

@@ -1,4 +1,4 @@
-"""What happens after an op while saved-tensor hooks or anomaly detection are on."""
+"""What happens after an op while saved-tensor hooks, anomaly detection or recompute are on."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 def after_op(op: _native.Op, args: tuple[Any, ...], result: Tensor) -> None:
     state = _modes.current()
+    for reader in state.readers:
+        reader.derived(result, args)
     node = result.grad_fn if state.anomaly or state.hooks else None
     if state.anomaly:
         stack = _anomaly.forward_stack()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import _nests
 from .._convert import is_tensor
 from .._graph import _modes
 from .._graph._node import Node
+from .._native import call_layer
 from .._saved._packing import this_pass, unpack_saved
 from . import _slots
+from ._outputs import Marks
 
 if TYPE_CHECKING:
     from .._storage import Storage
@@ -19,11 +21,10 @@ if TYPE_CHECKING:
     from ._pylayer import PyLayer
 
 
-def _only_none(value: Any) -> None:
-    if value is not None:
+def _hides_no_tensor(value: Any) -> None:
+    if isinstance(value, dict) and _nests.holds_tensor(value):
         raise TypeError(
-            "save_for_backward() takes tensors, None, and lists and tuples of them, not "
-            f"{type(value).__name__}: keep other things as attributes of ctx"
+            "save_for_backward() cannot look after tensors in a dict: save them in a list or a tuple"
         )
 
 
@@ -46,8 +47,9 @@ class PyLayerContext(Node):
     # These stay class attributes in the common case, so that a context needs no __dict__.
     _saved_nest: _nests.Nest | None = None
     _input_slots: list[_slots.Slot] | None = None
+    _input_keywords: Sequence[str] = ()  # of the last inputs, if there are no slots
     _output_nest: _nests.Branch | None = None
-    _output_marks: tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | None = None
+    _output_marks: Marks | None = None
     _held_storages: dict[int, tuple[weakref.ref[Tensor], Storage]] | None = None
 
     if TYPE_CHECKING:
@@ -56,12 +58,12 @@ class PyLayerContext(Node):
         def __setattr__(self, name: str, value: Any) -> None: ...
 
     def save_for_backward(self, *tensors: Any) -> None:
-        """Keep tensors, None, or nested lists and tuples of them, replacing what was saved."""
+        """Keep tensors, other values, and nested lists and tuples, replacing what was saved."""
         if not self._save_flat(tensors):
             self._save_nested(tensors)
 
     def _save_nested(self, value: Any) -> None:
-        nest, leaves = _nests.flatten(value, "what is saved", lambda _: True, _only_none)
+        nest, leaves = _nests.flatten(value, "what is saved", lambda _: True, _hides_no_tensor)
         self._save_flat(tuple(leaves))
         self._saved_nest, self._packed_saved = nest, None
 
@@ -124,22 +126,27 @@ class PyLayerContext(Node):
     @property
     def non_differentiable(self) -> tuple[Tensor, ...]:
         """The tensors marked non-differentiable, until ``forward`` returns."""
-        return self._output_marks[0] if self._output_marks else ()
+        return (self._output_marks or Marks()).non_differentiable
 
     @non_differentiable.setter
     def non_differentiable(self, tensors: Iterable[Tensor] | None) -> None:
         marked = () if tensors is None else _marked(tensors, "non-differentiable")
-        self._output_marks = marked, self.not_inplace_tensors
+        self._output_marks = (self._output_marks or Marks())._replace(non_differentiable=marked)
 
     @property
     def not_inplace_tensors(self) -> tuple[Tensor, ...]:
         """The tensors marked not in place, until ``forward`` returns."""
-        return self._output_marks[1] if self._output_marks else ()
+        return (self._output_marks or Marks()).not_inplace
 
     @not_inplace_tensors.setter
     def not_inplace_tensors(self, tensors: Iterable[Tensor] | None) -> None:
         marked = () if tensors is None else _marked(tensors, "not in place")
-        self._output_marks = self.non_differentiable, marked
+        self._output_marks = (self._output_marks or Marks())._replace(not_inplace=marked)
+
+    def mark_dirty(self, *inputs: Any) -> None:
+        """Say that returning these inputs as changed in place is meant. Each gets the history."""
+        marks = self._output_marks or Marks()
+        self._output_marks = marks._replace(dirty=(*marks.dirty, *_marked(inputs, "dirty")))
 
     def mark_non_differentiable(self, *outputs: Any) -> None:
         """Make these outputs stopped tensors. ``backward`` still gets an argument for each."""
@@ -167,12 +174,13 @@ class PyLayerContext(Node):
         self.grad_in_dtype_consistent = value
 
     def _run_layer(self, grads: list[Tensor | None]) -> list[Any]:
-        backward = self._layer_class.backward
+        layer = self._layer_class
         try:
             if len(grads) == 1 and self._output_nest is None:
-                returned = backward(self, grads[0])
+                returned = call_layer(layer, None, layer.backward, self, grads[0])
             else:
-                returned = backward(self, *_slots.backward_arguments(self, grads))
+                arguments = _slots.backward_arguments(self, grads)
+                returned = call_layer(layer, None, layer.backward, self, *arguments)
         finally:
             if self._packed_saved is not None and this_pass.scratch:
                 this_pass.scratch.pop(self, None)

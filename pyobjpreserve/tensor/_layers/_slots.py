@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import _native, _nests
+from .. import _native, _nests, _warning
 from .._convert import is_tensor
 
 if TYPE_CHECKING:
     from .._layout import Layout
     from .._tensor import Tensor
     from ._context import PyLayerContext
+
+_MAY_HOLD_INPUTS = _native.constant((_native.TensorBase, list, tuple, dict))
 
 
 class Slot(NamedTuple):
@@ -46,13 +47,29 @@ def _parameter_names(context: type[PyLayerContext]) -> list[str]:
     return known[1]
 
 
+def _ordered_keywords(ctx: PyLayerContext, kwargs: dict[str, Any]) -> list[str]:
+    """In the order of ``forward``'s signature, and then in that of the call."""
+    named = [name for name in _parameter_names(type(ctx)) if name in kwargs]
+    return named if len(named) == len(kwargs) else named + [k for k in kwargs if k not in named]
+
+
+def in_signature_order(
+    ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """The arguments, as if those by keyword that could be inputs had been positional."""
+    found = {key: value for key, value in kwargs.items() if isinstance(value, _MAY_HOLD_INPUTS)}
+    if not found:
+        return args
+    keywords = ctx._input_keywords = _ordered_keywords(ctx, found) if len(found) > 1 else [*found]
+    return (*args, *map(found.get, keywords))
+
+
 def find_inputs(
     ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Slot], list[Tensor]]:
     arguments: list[tuple[int | str, Any]] = list(enumerate(args))
     if kwargs:
-        rank = {name: i for i, name in enumerate(_parameter_names(type(ctx)))}
-        arguments += sorted(kwargs.items(), key=lambda item: rank.get(item[0], len(rank)))
+        arguments += [(key, kwargs[key]) for key in _ordered_keywords(ctx, kwargs)]
     slots: list[Slot] = []
     inputs: list[Tensor] = []
     for key, value in arguments:
@@ -73,10 +90,9 @@ def find_inputs(
 
 def _warn_if_hidden(ctx: PyLayerContext, key: int | str, nested: Any) -> None:
     if _native.is_grad_enabled() and any(t.requires_grad for t in _nests.tensors_in(nested)):
-        warnings.warn(
+        _warning.warn(
             f"{ctx._layer_class.__name__} will give no gradient to a tensor that is in a dict or "
-            f"nested in its argument {_argument_name(ctx, key)}: pass it directly or in a list",
-            stacklevel=5,
+            f"nested in its argument {_argument_name(ctx, key)}: pass it directly or in a list"
         )
 
 
@@ -134,6 +150,12 @@ def input_gradients(ctx: PyLayerContext, returned: Any) -> list[Any]:
         values = [grad for pair in zip(slots, values, strict=False) for grad in _spread(ctx, *pair)]
     for i, grad in enumerate(values):
         if shapes[i] is None:
+            if grad is not None and ctx._edge_staleness[i]:
+                _warning.warn(
+                    f"{ctx._layer_class.__name__}.backward gave a gradient for a stopped input that "
+                    "an earlier write had filled with tracked values, and it goes nowhere: pass that "
+                    "write's result instead, or have the layer that made it call ctx.mark_dirty()"
+                )
             values[i] = None
         elif grad is not None and not (is_tensor(grad) and grad.shape == shapes[i]):
             found = f"shape {grad.shape}" if is_tensor(grad) else f"a {type(grad).__name__}"
@@ -155,6 +177,9 @@ def _spread(ctx: PyLayerContext, slot: Slot, value: Any) -> list[Any]:
 
 def _wrong(ctx: PyLayerContext, index: int, problem: str, as_item: bool = True) -> ValueError:
     name = f"input {index}"
+    from_end = len(ctx._edge_shapes) - index
+    if ctx._input_slots is None and from_end <= len(ctx._input_keywords):
+        name += f" (argument {ctx._input_keywords[-from_end]!r})"
     for number, slot in enumerate(ctx._input_slots or ()):
         if slot.first <= index < slot.end:
             name = f"input {number} (argument {_argument_name(ctx, slot.key)})"

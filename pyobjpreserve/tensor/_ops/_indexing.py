@@ -9,6 +9,7 @@ from ._kernels import LARGE, Array, Ints, widened
 
 type Index = tuple[Any, ...]
 
+_MOST_AXES_FOR_AT = 32  # numpy.add.at crashes on more
 _LONG_ROW = 16  # elements: from here, adding whole rows beats numpy.add.at
 
 
@@ -16,7 +17,15 @@ def scatter(values: Array, index: Index, shape: Ints) -> Array:
     """Zeros, plus the values at the index."""
     if any(isinstance(item, np.ndarray) and item.dtype.kind != "b" for item in index):
         sums = np.zeros(shape, widened(values.dtype))
-        np.add.at(sums, index, values)  # positions may repeat
+        if max(sums.ndim, values.ndim) > _MOST_AXES_FOR_AT:
+            places = np.arange(sums.size).reshape(shape)[index]
+            np.add.at(
+                sums.reshape(-1),
+                places.reshape(-1),
+                np.broadcast_to(values, places.shape).reshape(-1),
+            )
+        else:
+            np.add.at(sums, index, values)  # positions may repeat
         return sums.astype(values.dtype, copy=False)
     result = np.zeros(shape, values.dtype)
     result[index] = values

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .. import _warning
 from .._convert import as_dtype, as_operand, as_operands, as_tensor
 from .._layout import values_of
 from .._native import adopt, call_with_grad
@@ -33,7 +34,13 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
 @public
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     """``x`` where the condition holds, else ``y``."""
-    return rules.WHERE(as_tensor(condition), *as_operands(x, y))
+    mask = as_tensor(condition)
+    if mask.dtype.kind in "fc":
+        _warning.warn(
+            f"the condition of where() is {mask.dtype}, and gets no gradient: the order is "
+            "where(condition, x, y), also for condition.where(x, y). If this is meant, compare it with 0"
+        )
+    return rules.WHERE(mask, *as_operands(x, y))
 
 
 @public

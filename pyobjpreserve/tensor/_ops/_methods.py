@@ -5,12 +5,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .. import _native
+from .. import _native, _warning
 from .._convert import PYTHON_SCALARS, as_operand
 from .._graph import _inplace
 from .._layout import values_of
@@ -34,6 +34,20 @@ def operate(op: _native.Op, tensor: Tensor, other: Any, reflected: bool = False)
             return NotImplemented  # type: ignore[no-any-return]
         other = as_operand(other, tensor)
     return op(other, tensor) if reflected else op(tensor, other)
+
+
+def _augmented(symbol: str, operator: str, remedy: str) -> Callable[[Tensor, Any], Tensor]:
+    """``x += y`` and the like, which bind a new tensor and so never update a parameter."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        if self.is_leaf and self.requires_grad and not _native.any_layer_runs():
+            _warning.warn(
+                f"`x {symbol} y` binds x to a new tensor, and leaves the parameter as it was: to "
+                f"update it, use {remedy} under no_grad(); otherwise write x = x {symbol[:-1]} y"
+            )
+        return getattr(self, operator)(other)
+
+    return method
 
 
 class OpMethods(TableMethods):
@@ -145,6 +159,13 @@ class OpMethods(TableMethods):
         return (
             _contraction.matmul(other, self) if isinstance(other, _ARRAY_LIKE) else NotImplemented
         )
+
+    __iadd__ = _augmented("+=", "__add__", "x.add_(y)")
+    __isub__ = _augmented("-=", "__sub__", "x.subtract_(y)")
+    __imul__ = _augmented("*=", "__mul__", "x.multiply_(y)")
+    __itruediv__ = _augmented("/=", "__truediv__", "x.copy_(x / y)")
+    __ipow__ = _augmented("**=", "__pow__", "x.copy_(x**y)")
+    __imatmul__ = _augmented("@=", "__matmul__", "x.copy_(x @ y)")
 
     def __neg__(self: Tensor) -> Tensor:
         return rules.NEGATIVE(self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,7 +56,7 @@ def seed(value: int) -> None:
     if operator.index(value) < 0:
         raise ValueError(f"a seed must not be negative, and {value} is")
     family = _Family(operator.index(value))
-    if _modes.current().replay_began is None:  # other threads have been restarted by the first run
+    if not _modes.is_recomputing():  # other threads have been restarted by the first run
         _family = family
     _own.generator, _own.follows = family.stream(0), None
 
@@ -96,22 +96,15 @@ def set_rng_state(state: dict[str, Any]) -> None:
     _own.generator, _own.follows = np.random.Generator(bits), None
 
 
-class drawing_from:
-    """Draw from a position, and leave the thread's own stream where it is.
-
-    Not a ``contextmanager``, which assigns to the exceptions that pass through it.
-    """
-
-    def __init__(self, start: Any) -> None:
-        self.bits = np.random.PCG64(0)
-        self.bits.state = start
-
-    def __enter__(self) -> None:
-        self.before = _own.generator, _own.follows
-        _own.generator, _own.follows = np.random.Generator(self.bits), None
-
-    def __exit__(self, *exception: object) -> None:
-        _own.generator, _own.follows = self.before
+def drawing_from[T](start: Any, function: Callable[..., T], /, *args: Any) -> T:
+    """Call a function that draws from a position, and leave the thread's own stream where it is."""
+    bits, generator, follows = np.random.PCG64(0), _own.generator, _own.follows
+    bits.state = start
+    try:
+        _own.generator, _own.follows = np.random.Generator(bits), None
+        return function(*args)
+    finally:
+        _own.generator, _own.follows = generator, follows
 
 
 def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], Any]:

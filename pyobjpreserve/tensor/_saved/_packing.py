@@ -12,7 +12,7 @@ import numpy as np
 from ..._notes import add_note
 from .. import _native
 from .._convert import as_tensor, is_tensor
-from .._graph import _modes
+from .._graph import _changes, _modes
 
 if TYPE_CHECKING:
     from .._graph._node import Node
@@ -24,11 +24,21 @@ class ChangedInPlace(Exception):
 
 
 class _Pass(threading.local):
+    # What unpack hooks keep for as long as the backward pass on this thread lasts.
     scratch: dict[Any, Any] | None = None
+    hooked_storage = 0  # the key of the one whose hook is running, and which it must not write to
 
 
-# What unpack hooks keep for as long as the backward pass on this thread lasts.
 this_pass = _native.constant(_Pass())
+
+
+def _call_hook(hook: Callable[[Any], Any], argument: Any, storage_key: int) -> Any:
+    outer = this_pass.hooked_storage
+    try:
+        this_pass.hooked_storage = storage_key
+        return _native.call_with_grad(False, hook, argument)
+    finally:
+        this_pass.hooked_storage = outer
 
 
 def exact[F: Callable[..., Any]](unpack: F) -> F:
@@ -42,7 +52,7 @@ class Packed:
 
     __slots__ = (
         *("kept", "origin", "original", "output", "shape", "storage", "unpack_hook", "value"),
-        "version",
+        *("key", "version"),
     )
 
     def __init__(self, tensor: Tensor, hooks: _modes.Hooks, node: Node | None = None) -> None:
@@ -53,18 +63,19 @@ class Packed:
         self.shape = tensor.shape
         storage = tensor._peek_storage()
         self.storage = None if storage is None else weakref.ref(storage)
-        self.version = tensor.inplace_version
+        self.version, self.key = tensor.inplace_version, tensor._storage_key
         pack, self.unpack_hook = hooks
         for_layer = node is not None and node._node_op is None
         is_exact = for_layer and getattr(self.unpack_hook, "_is_exact", False) is True
         self.original = weakref.ref(tensor) if is_exact else None
-        self.value = _native.call_with_grad(False, pack, tensor)
+        self.value = _call_hook(pack, tensor, self.key)
         # A hook that keeps the tensor itself means to keep its data, released later or not.
         self.kept = storage if self.value is tensor else None
 
     def unpack(self, name: str, node: Node | None = None) -> Tensor:
+        storage = None if self.storage is None else self.storage()
         try:
-            tensor = _native.call_with_grad(False, self.unpack_hook, self.value)
+            tensor = _call_hook(self.unpack_hook, self.value, 0 if storage is None else self.key)
             if not is_tensor(tensor) and not isinstance(tensor, (np.ndarray, np.generic)):
                 raise TypeError(f"an unpack hook must return a Tensor, not {type(tensor).__name__}")
             if self.kept is not None and tensor is self.value:
@@ -73,11 +84,7 @@ class Packed:
                 tensor._refill(self.kept)
             self._check_version(tensor)
         except ChangedInPlace as change:
-            raise RuntimeError(
-                f"a tensor that {name} saved for backward was changed in place: it was saved at "
-                f"version {change.args[0]} and is now at version {change.args[1]}; clone() it "
-                "before changing it"
-            ) from None
+            raise _changes.changed_error(name, change.args[0], change.args[1], storage) from None
         restored = self._original_or(as_tensor(tensor))
         if restored.shape != self.shape:
             raise ValueError(

@@ -7,10 +7,10 @@ the second run's saved tensors stand in for the first's.
 
 from __future__ import annotations
 
-import functools
+import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 from .. import _native, _nests
 from .._graph import _hooks, _modes
 from .._ops import _random
-from .._storage import Storage
 from .._tensor import Tensor
+from ._inputs import GUARD, FirstRun, SecondRun
 from ._packing import ChangedInPlace, Packed, exact, this_pass
 
+_PADDLE_OPTIONS = ("use_reentrant", "preserve_rng_state")  # either value is served alike
 _SAMPLES = 8
 _FROZEN_DEPTH = 64
 
@@ -29,31 +30,25 @@ _FROZEN_DEPTH = 64
 def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call ``fn(*args, **kwargs)``, keeping only its inputs until backward runs it again.
 
-    It must do the same both times. Our random draws are replayed, and tensors that it reads from
+    It must compute the same both times; ``is_recomputing()`` tells the runs apart. Our random draws are replayed, and tensors that it reads from
     closures, attributes or globals are held, and refilled if they are released meanwhile.
     """
     if not callable(fn):
         raise TypeError(f"recompute() needs a function, not {type(fn).__name__}")
+    for option in _PADDLE_OPTIONS:
+        if option in kwargs and not _has_parameter(fn, option):
+            del kwargs[option]
     if not _native.is_grad_enabled():
         return fn(*args, **kwargs)
     result: T = _Segment(fn).record(args, kwargs)
     return result
 
 
-class _Read(NamedTuple):
-    """A tensor from outside the function, as it was when first read."""
-
-    tensor: Tensor
-    storage: Storage
-    version: int
-    stop_gradient: bool
-
-
-def _note_read(reads: dict[int, _Read], began: int, tensor: Tensor) -> None:
-    if id(tensor) not in reads and not _native.made_since(tensor, began):
-        storage = tensor._peek_storage()
-        if storage is not None:
-            reads[id(tensor)] = _Read(tensor, storage, tensor.inplace_version, tensor.stop_gradient)
+def _has_parameter(fn: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(fn).parameters
+    except (TypeError, ValueError):  # it has no signature
+        return False
 
 
 class _Segment:
@@ -62,29 +57,34 @@ class _Segment:
         self.name = f"recompute({getattr(fn, '__name__', type(fn).__name__)})"
         self.draws = _random.position()
         self.arguments: dict[int | str, Any] = {}
-        self.reads: dict[int, _Read] = {}
+        self.first = FirstRun()
         self.samples: list[NDArray[Any]] = []  # of each tensor that the first run saved
-        self.recording = True
+        self.recording, self.wrote_to_packed = True, False
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = _modes.current()
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         self.arguments = _frozen(given, {})
-        began = _native.next_serial()
         originals = given.copy()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
-        reader = functools.partial(_note_read, self.reads, began)
         for tensor in _nests.tensors_in(given):
-            reader(tensor)
+            self.first.read(tensor, False)
+        aliases = [value for key, value in given.items() if value is not originals[key]]
+        versions = [alias.inplace_version for alias in aliases]
         settings = {
             "hooks": (*state.hooks, (self._number, self._saved)),
-            "readers": (*state.readers, reader),
+            "readers": (*state.readers, self.first),
         }
         try:
             return _modes.call_with(settings, self._call, given)
         finally:
             self.recording = False
+            self.first.end()
+            self.wrote_to_packed = any(
+                alias.inplace_version > version
+                for alias, version in zip(aliases, versions, strict=True)
+            )
             for key, original in originals.items():
                 if given[key] is not original:
                     _pass_back(given[key], original)
@@ -110,6 +110,7 @@ class _Segment:
         return _native.call_with_grad(True, self.fn, *args, **kwargs)
 
     def _number(self, tensor: Tensor) -> int:
+        self.first.saved(tensor)
         self.samples.append(_sample(tensor))
         return len(self.samples) - 1
 
@@ -128,14 +129,12 @@ class _Segment:
         return tensor
 
     def _replay(self) -> dict[int, tuple[Tensor, int]]:
-        reads = self.reads.copy()
-        for read in reads.values():
-            self._restore(read)
+        self.first.restore(self.name)
         packed = {id(v): v for v in self.arguments.values() if isinstance(v, Packed)}
         unpacked = {key: value.unpack(self.name) for key, value in packed.items()}
-        versions = [tensor.inplace_version for tensor in unpacked.values()]
+        if self.wrote_to_packed:  # the second run would start from other values, or skip the write
+            raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
         given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments, {}).items()}
-        unread = set(reads).difference(map(id, _nests.tensors_in(given)))
         saved: dict[int, tuple[Tensor, int]] = {}
         samples: list[NDArray[Any]] = []
 
@@ -145,25 +144,13 @@ class _Segment:
             saved[len(saved)] = alias, tensor.inplace_version
             return alias
 
-        began = _native.next_serial()
-        readers: list[Callable[[Tensor], None]] = [lambda tensor: unread.discard(id(tensor))]
-        ahead: dict[int, _Read] = {}
-        if self.recording:  # a pass inside the function: this run overtakes the first
-            readers.append(functools.partial(_note_read, ahead, began))
-        settings = {
-            "hooks": ((keep, lambda alias: alias),),
-            "readers": tuple(readers),
-            "replay_began": began,
-        }
-        with _random.drawing_from(self.draws):
-            _modes.call_with(settings, self._call, given)
-        for read in ahead.values():
-            self._check_unwritten(read)  # or the first run would go on to write again
-        for tensor, version in zip(unpacked.values(), versions, strict=True):
-            if tensor.inplace_version > version:  # the hooks may give the next run that memory
-                raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
-        if unread:
-            raise self._differs(f"did not read {reads[unread.pop()].tensor.name} again")
+        second = SecondRun(self.first, self.name)
+        for tensor in _nests.tensors_in(given):
+            second.read(tensor, False)
+        settings = {"hooks": ((keep, lambda alias: alias),), "readers": (second,), "replay": second}
+        _random.drawing_from(self.draws, _modes.call_with, settings, self._call, given)
+        for read in second.unread.values():
+            raise self._differs(f"did not read {read.tensor.name} again")
         count = len(self.samples)
         if len(saved) < count or (len(saved) > count and not self.recording):
             raise self._differs(f"saved {len(saved)} tensors, and the first {count}")
@@ -172,31 +159,17 @@ class _Segment:
             raise self._differs("computed other values")
         return saved
 
-    def _restore(self, read: _Read) -> None:
-        tensor = read.tensor
-        tensor._refill(read.storage)
-        self._check_unwritten(read)
-        if tensor.stop_gradient != read.stop_gradient:
-            raise RuntimeError(f"{self.name} cannot run again: {tensor.name}.stop_gradient changed")
-
-    def _check_unwritten(self, read: _Read) -> None:
-        version = _native.storage_facts(read.storage)[2]
-        if version != read.version:
-            raise RuntimeError(
-                f"{self.name} read {read.tensor.name} at version {read.version}, but it was "
-                f"changed in place and is now at version {version}; clone() it before changing it"
-            )
-
     def _differs(self, how: str) -> RuntimeError:
         return RuntimeError(
             f"the second run of {self.name} {how}: the function must do the same each time, so "
-            "pass whatever is rebound or switched after the call as an argument"
+            "pass whatever is rebound or switched after the call as an argument, and " + GUARD
         )
 
 
 def _sample(tensor: Tensor) -> NDArray[Any]:
     """A few elements: enough to notice a changed loop variable, or draws that are not replayed."""
-    array = tensor._array() if tensor.has_data else np.empty(0)
+    # Squeezed, since flat takes at most 32 axes.
+    array = tensor._peek_array().squeeze() if tensor.has_data and tensor.size else np.empty(0)
     return array.flat[:: array.size // _SAMPLES | 1]
 
 
