@@ -140,7 +140,7 @@ static inline pobj_tensor *as_tensor(PyObject *value)
 
 /* NULL with an exception unless value is an initialised tensor. */
 pobj_tensor *checked_tensor(PyObject *value);
-enum { WITH_DATA = 1, WITH_ORIGIN = 2, EVEN_IF_STALE = 4, EVEN_IF_STALE_AND_STOPPED = 8 };
+enum { WITH_DATA = 1, WITH_ORIGIN = 2, EVEN_IF_STALE = 4, EVEN_IF_STRANDED = 8 };
 /* -1 with an exception if the data is wanted and released, or the history wanted and stale. */
 int take_snapshot(PyObject *value, int wants, snapshot *shot);
 void drop_snapshot(snapshot *shot);

@@ -102,6 +102,11 @@ static void commit(layer_node *layer, const output *outputs, uint32_t count)
             replace_saved(node, each->replaces, each->tensor);
         if (each->strands_input && input->storage)
             atomic_fetch_add(&input->storage->rewrites, 1);
+        if (each->strands_input && each->replaces) {
+            pobj_object_lock(&each->replaces->head);
+            each->replaces->stranded = true;
+            pobj_object_unlock(&each->replaces->head);
+        }
         uint32_t before = input->version; /* a write that the layer did make is counted already */
         if (each->in_place && input->storage)
             atomic_compare_exchange_strong(&input->storage->version, &before, before + 1);

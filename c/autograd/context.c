@@ -55,7 +55,7 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t arg
     for (size_t i = 0; i < size && ok; i++) {
         snapshot shot;
         if (!as_tensor(values[i]) ||
-            !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN | EVEN_IF_STALE_AND_STOPPED : 0,
+            !(ok = take_snapshot(values[i], mode.grad ? WITH_ORIGIN | EVEN_IF_STRANDED : 0,
                                  &shot) == 0))
             continue;
         given[count] = (layer_input){mode.grad ? shot.storage : NULL, shot.version, shot.stale};

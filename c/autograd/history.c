@@ -63,6 +63,7 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     /* A leaf has no history to fall behind, and a stopped tensor that is cut off wants none. */
     bool exempt = tracked ? !has_history : has_history || tensor->detached;
     shot->stale = storage && !exempt && tensor->rewrites != shot->rewrites;
+    bool stranded = tensor->stranded && !tracked;
     shot->detached = tensor->detached;
     shot->guarded = tensor->guarded || (tracked && !has_history);
     pobj_object_unlock(&tensor->head);
@@ -72,7 +73,7 @@ int take_snapshot(PyObject *value, int wants, snapshot *shot)
     if (!storage && (wants & WITH_DATA))
         return refuse_released(value, shot);
     if (shot->stale && (wants & (WITH_ORIGIN | EVEN_IF_STALE)) == WITH_ORIGIN &&
-        (tracked || !(wants & EVEN_IF_STALE_AND_STOPPED))) {
+        (!stranded || !(wants & EVEN_IF_STRANDED))) {
         drop_snapshot(shot);
         raise_policy(POLICY_STALE, &value, 1);
         return -1;
@@ -163,6 +164,7 @@ pobj_field put_origin(pobj_tensor *tensor, origin from)
         tensor->rewrites = atomic_load(&storage->rewrites);
     tensor->output_index = from.index & (MAX_OUTPUTS - 1);
     tensor->requires_grad = from.target;
+    tensor->stranded = false;
     if (from.target)
         tensor->detached = tensor->accumulates = false;
     return pobj_edge_swap(&tensor->grad_fn, pobj_edge_of(from.target));

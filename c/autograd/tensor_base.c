@@ -53,9 +53,13 @@ static PyObject *tensor_is_sole_user(PyObject *self, PyObject *Py_UNUSED(ignored
     snapshot shot;
     if (take_snapshot(self, WITH_DATA, &shot) < 0)
         return NULL;
-    uint64_t word = pobj_word(&shot.storage->head); /* the tensor's reference, and ours */
-    bool sole = (uint32_t)word == 2 && !(word & POBJ_WRAPPED) && shot.storage->host_owned &&
-                is_exclusive(shot.storage->context);
+    /* The references are the tensor's, ours and perhaps a wrapper's. An exported array would hold
+     * that wrapper, beside the pin and us. */
+    uint64_t word = pobj_word(&shot.storage->head);
+    PyObject *wrapper = word & POBJ_WRAPPED ? pobj_wrap(&shot.storage->head) : NULL;
+    bool sole = (uint32_t)word == (wrapper ? 3 : 2) && (!wrapper || Py_REFCNT(wrapper) == 2) &&
+                shot.storage->host_owned && is_exclusive(shot.storage->context);
+    Py_XDECREF(wrapper);
     drop_snapshot(&shot);
     return PyBool_FromLong(sole);
 }

@@ -35,8 +35,9 @@ def _warn_if_recording(tensor: Tensor) -> None:
 
 
 def array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    values = _values(tensor)
     _warn_if_recording(tensor)
-    return np.array(_values(tensor), dtype, copy=copy)
+    return np.array(values, dtype, copy=copy)
 
 
 def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -90,10 +91,11 @@ def _gives_bools(ufunc: np.ufunc) -> bool:
 
 
 def dlpack(tensor: Tensor, **options: Any) -> Any:
-    _warn_if_recording(tensor)
     # Before version 1.0, DLPack has no way to say that memory is read-only.
     legacy = (options.get("max_version") or (0, 0))[0] < 1
-    return whole(tensor)._export(legacy).__dlpack__(**options)
+    values = whole(tensor)._export(legacy)
+    _warn_if_recording(tensor)
+    return values.__dlpack__(**options)
 
 
 def describe(tensor: Tensor) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from .. import Field, WeakField
-from . import _warning
 from ._graph import _hooks
 
 if TYPE_CHECKING:
@@ -37,11 +36,6 @@ def reduce_plainly(tensor: Tensor) -> tuple[Any, ...]:
     if not tensor.is_leaf and tensor.requires_grad:
         raise RuntimeError(
             f"a copy of {tensor.name} would lose its history: copy its detach(), or use clone()"
-        )
-    if any((tensor._grad_hooks or {}).copy().values()):
-        _warning.warn(
-            "a copy or a pickle of a tensor has none of its gradient hooks: remove them first, and "
-            "register them again on the copy"
         )
     cls: Any = type(tensor)
     data = tensor._alias(None, False, None)._export(False), tensor._layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +30,7 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     _grad_hooks: dict[int, Any] | None = None
     _retained_in: dict[int, Any] | None = None
     _given_name: str | None = None
-    _compares_one_tensor = False  # this is the result of x == x
+    _compares_one_tensor = False  # this is x == x, for an x that has weak references
 
     def __init__(self, data: Any, dtype: DTypeLike | None = None, stop_gradient: bool = True):
         self._initialize(as_array(data, dtype), None)
@@ -136,7 +137,7 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     retain_grads = _hooks.retain_grads
 
     def __eq__(self, other: Any) -> Any:
-        if other is not self:
+        if other is not self or not weakref.getweakrefcount(self):
             return operate(rules.EQUAL, self, other)
         # A table of weak references finds its key by asking whether x == x is true.
         if not self.has_data:
@@ -156,9 +157,9 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
         return self.shape[0]
 
     def __bool__(self) -> bool:
+        if self._compares_one_tensor:
+            return True
         if self.size != 1:
-            if self._compares_one_tensor:
-                return True
             raise ValueError(f"a tensor of shape {self.shape} is neither true nor false")
         return bool(self.item())
 

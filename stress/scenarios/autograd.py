@@ -241,7 +241,7 @@ def autograd_releases(run: Run) -> None:
             assert level(pt.grad(by_op, x, retain_graph=True)[0]) == 4
             with allowing("released"):
                 assert level(pt.grad(by_layer, x, retain_graph=True)[0]) == 4
-                assert level(h) == level(h[1:] + 0) == np.asarray(h)[0] == 2
+                assert level(h) == level(h[1:] + 0) == np.asarray(h.detach())[0] == 2
             assert h.shape == (WIDTH,)
         assert "float64" in repr(h)
 

@@ -102,8 +102,7 @@ class Same(pt.PyLayer):
 
     @staticmethod
     def forward(ctx, x, in_place=True):
-        if not in_place:
-            ctx.mark_not_inplace(x)
+        (ctx.mark_dirty if in_place else ctx.mark_not_inplace)(x)
         return x
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Backward passes: grad(), higher orders, second passes, exceptions and gradient hooks."""
 
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -111,7 +112,8 @@ def test_backward_seeds_with_ones_and_skips_a_stopped_tensor():
     stopped = x * 2
     stopped.stop_gradient = True
     for tensor in (stopped, const(1, 2), x.detach()):
-        tensor.backward()
+        with pytest.warns(pt.GradientWarning, match="no graph"):
+            tensor.backward()
         assert tensor.grad is None
     close(x.grad, [3, 12])
 
@@ -246,3 +248,61 @@ def test_a_gradient_that_user_code_overwrites_is_its_own():
     (x + z).backward(seed)
     x.grad.zero_()
     assert (z.grad.item(), seed.item()) == (1, 1)
+
+
+def test_a_node_that_saved_no_tensor_can_run_again():
+    w = leaf(1, 2)
+    tied = (w[::-1] * 3).reshape([2, 1]).T
+    for _ in range(2):
+        (tied * const(1, 2)).sum().backward()
+    close(w.grad, [12, 6])
+
+
+@pytest.mark.parametrize("all_or_nothing", [True, False])
+def test_all_or_nothing_says_whether_a_failed_pass_changes_gradients(all_or_nothing):
+    early, late = leaf(1), leaf(2)
+    h = early * 1
+    h.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (h * late).backward(all_or_nothing=all_or_nothing)
+    assert early.grad is None and (late.grad is None) == all_or_nothing
+
+
+@pytest.mark.thread_unsafe(reason="traces the whole process")
+@pytest.mark.iterations(1)
+def test_accumulating_needs_no_second_set_of_gradients():
+    weights = [pt.to_tensor(np.full((300, 300), 0.001), stop_gradient=False) for _ in range(16)]
+
+    def micro_batch():
+        h = pt.ones([1, 300], "float64")
+        for w in weights:
+            h = h @ w
+        pt.backward(h.sum(), all_or_nothing=False)
+        return tracemalloc.get_traced_memory()
+
+    tracemalloc.start()
+    try:
+        held, first = micro_batch()[0], weights[0].grad.numpy()[0, 0]
+        tracemalloc.reset_peak()
+        assert micro_batch()[1] - held < 4 * weights[0].storage().nbytes
+    finally:
+        tracemalloc.stop()
+    assert weights[0].grad.numpy()[0, 0] == 2 * first
+
+
+def test_an_array_index_on_more_than_32_axes():
+    x = pt.to_tensor(pt.ones([1] * 32 + [2]), stop_gradient=False)
+    pt.recompute(lambda x: pt.exp(x[[0, 0]] - 1), x).sum().backward()
+    assert x.grad.numpy().ravel().tolist() == [2, 2]
+
+
+def test_next_functions_walks_a_graph():
+    x = leaf(1)
+    cube = Cube.apply(x)
+    pair = TwoAndThree.apply(cube)
+    y = pt.concat([const(1), pair[1] * 2])
+    *_, (nothing, _), (product, index) = y.grad_fn.next_functions
+    assert (nothing, product.name(), index) == (None, "multiply", 0)
+    assert product.next_functions == ((pair[0].grad_fn, 1), (None, 0))
+    assert pair[0].grad_fn.next_functions == ((cube.grad_fn, 0),)
+    assert cube.grad_fn.next_functions == ((None, 0),)

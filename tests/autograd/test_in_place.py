@@ -135,6 +135,7 @@ def test_a_layer_that_writes_to_a_view_leaves_its_base_behind():
         lambda ctx, h: ctx.mark_not_inplace(h) or h,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*marked not in place")
 def test_an_input_that_a_layer_overwrites_but_does_not_return_is_refused(result):
     def forward(ctx, number, calls, h):
         calls.add_(1)
@@ -186,7 +187,10 @@ def test_an_input_that_is_released_and_returned_counts_as_changed():
     x = leaf(2)
     h = x * 1
     y = Cube.apply(h)
-    assert layer(lambda ctx, h: h.release_data() or h, lambda ctx, g: -g).apply(h) is h
+    assert (
+        layer(lambda ctx, h: ctx.mark_dirty(h) or h.release_data() or h, lambda ctx, g: -g).apply(h)
+        is h
+    )
     with pytest.raises(RuntimeError, match="saved at version 0 and is now at version 1"):
         pt.grad(y, x, create_graph=True)
 

@@ -76,7 +76,7 @@ def test_the_properties_of_a_bare_context():
     assert type(ctx.container) is list and ctx.container[2] is b and b.item() == 2
     ctx.container = None
     assert ctx.container is None
-    for name in ("container", "non_differentiable", "not_inplace_tensors"):
+    for name in ("non_differentiable", "not_inplace_tensors"):
         with pytest.raises(TypeError, match="tensors"):
             setattr(ctx, name, (a, 1))
     assert Cube._backward_function().materialize_grads
@@ -156,3 +156,12 @@ def test_arguments_can_be_passed_by_their_documented_names():
     y = Cube.apply(x)
     y.grad_fn.release_saved(t=x)
     close(pt.grad(y, x)[0], [120])
+
+
+def test_the_autograd_module_and_paddles_keywords():
+    assert (pt.autograd.PyLayer, pt.autograd.backward) == (pt.PyLayer, pt.backward)
+    x = leaf(1)
+    (x * 2).backward(grad_tensor=const(3))
+    assert x.grad.item() == 6 and pt.grad(x * 2, x, only_inputs=True)[0].item() == 2
+    with pytest.raises(ValueError, match="only_inputs must be True"):
+        pt.grad(x * 2, x, only_inputs=False)

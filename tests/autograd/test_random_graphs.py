@@ -12,7 +12,7 @@ import random
 
 import numpy as np
 import pytest
-from layer_kit import DoubleInPlace, Same, Tanh, TwoAndThree, layer, unchanged
+from layer_kit import DoubleInPlace, Tanh, TwoAndThree, layer, on_thread, unchanged
 
 import pyobjpreserve as po
 import pyobjpreserve.tensor as pt
@@ -39,7 +39,11 @@ def alias_forward(ctx, x):
 
 Product = layer(product_forward, product_backward)
 Alias = layer(alias_forward, lambda ctx, g: g)
-Keep = layer(Same.forward, lambda ctx, g: g)
+Keep = layer(lambda ctx, x: ctx.mark_dirty(x) or x, lambda ctx, g: g)
+AddInto = layer(
+    lambda ctx, total, term: ctx.mark_dirty(total) or total.add_(term), lambda ctx, g: (g, g)
+)
+ElsewhereDouble = layer(lambda ctx, x: on_thread(lambda: x.detach() * 2), lambda ctx, g: 2 * g)
 
 
 def assign_row(a, b):
@@ -64,6 +68,9 @@ OPS = [
     (lambda a, b: Product.apply(pair=(a * ONES, b * ONES)), lambda a, b: a * b * ONES),
     (lambda a, b: Product.apply([a, a]), lambda a, b: a * a),
     (lambda a, b: TwoAndThree.apply(a)[1] / 3, lambda a, b: a * 1),
+    (lambda a, b: ElsewhereDouble.apply(a) / 2, lambda a, b: a * 1),
+    (lambda a, b: on_thread(lambda: pt.tanh(a * b)) * b, lambda a, b: np.tanh(a * b) * b),
+    (lambda a, b: AddInto.apply(pt.zeros([3, 3], "float64"), a * ONES), lambda a, b: a * ONES),
 ]
 VIEWS = [
     both(lambda a, b: a.T),
@@ -78,6 +85,7 @@ WRITES = [
     (lambda a, b: a.copy_(b + a), lambda a, b: np.copyto(a, b + a)),
     (lambda a, b: a.zero_(), lambda a, b: a.fill(0)),
     both(assign_row),
+    (lambda a, b: a[::-1].add_(b), lambda a, b: np.add(a[::-1], b, out=a[::-1])),
     (lambda a, b: Keep.apply(a), lambda a, b: None),
     (lambda a, b: DoubleInPlace.apply(a), lambda a, b: np.multiply(a, 2, out=a)),
 ]
@@ -93,7 +101,13 @@ def segment(rng, depth):
     def run(side, a, b):
         for step in steps:
             a = step[side](a, b)
+        if side == 0:  # state on which nothing depends, which must change once for each call
+            calls.add_(1)
+            first_runs.extend([None] * (not pt.is_recomputing()))
+            assert calls._peek_array() == len(first_runs)
         return a
+
+    calls, first_runs = pt.zeros([]), []
 
     return lambda a, b: pt.recompute(lambda a: run(0, a, b), a), lambda a, b: run(1, a, b)
 

@@ -255,14 +255,13 @@ def test_a_hook_applies_to_a_pass_inside_the_function_in_both_runs():
     close(pt.grad(pt.recompute(fn, x), x)[0], [10])
 
 
-def test_a_write_that_a_pass_inside_the_function_would_repeat_is_an_error():
+def test_a_write_that_a_pass_inside_the_function_would_repeat_is_made_once():
     def fn(x):
         (slope,) = pt.grad(x * x, x)
         total.add_(slope)
 
     total = const(0)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        pt.recompute(fn, leaf(3))
+    pt.recompute(fn, leaf(3))
     close(total, [6])
 
 

@@ -30,10 +30,11 @@ def test_what_may_be_saved():
     assert first is a and nothing is None
     assert type(nested) is list and nested[0] is b and nested[2] == []
     assert type(nested[1]) is tuple and nested[1][0] is a and nested[1][1] is None
+    for other in (1, "text", np.ones(1), {"key": a}):
+        ctx.save_for_backward(other, [a, [other]])
+        first, (tensor, [second]) = ctx.saved_tensor()
+        assert first is second is other and tensor is a
     ctx.save_for_backward(b)
-    for wrong in (1, "text", np.ones(1), {"key": a}, [a, [2.0]]):
-        with pytest.raises(TypeError, match="save_for_backward"):
-            ctx.save_for_backward(a, wrong)
     (only,) = ctx.saved_tensors
     assert only is b
 

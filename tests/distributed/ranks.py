@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pyobjpreserve.distributed as dist
+import pyobjpreserve.tensor as pt
 from pyobjpreserve.distributed import Partial, Replicate, Shard
 
 ON_MPI = dist.get_world_size() > 1
@@ -47,7 +48,8 @@ def spread(array, mesh, placements, stop_gradient=True):
 
 
 def assert_same(found, expected, note=""):
-    found, expected = np.asarray(found), np.asarray(expected)
+    with pt.no_grad():
+        found, expected = np.asarray(found), np.asarray(expected)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), note
     tolerance = np.finfo(found.dtype).eps ** 0.66 if found.dtype.kind in "fc" else 0
     assert np.allclose(found, expected, tolerance, tolerance, True), f"{note}\n{found}\n{expected}"

@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-SHARED = [HERE / f"test_dist_{name}.py" for name in ("launch", "tensors", "ops", "pipeline")]
+SHARED = [
+    HERE / f"test_dist_{name}.py"
+    for name in ("launch", "tensors", "ops", "pipeline", "collectives", "ownership")
+]
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 # With pytest's default folder, the ranks would race to delete the same old ones as they exit.
 PYTEST_IN_OWN_FOLDER = """

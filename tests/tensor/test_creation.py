@@ -67,7 +67,7 @@ def test_awkward_arrays_work(make, kind):
         (x.T.reshape([-1]) * x.T.flatten()).sum().backward()
     assert x.dtype.isnative and x.grad.dtype == x.dtype
     np.testing.assert_array_equal(x.numpy(), array)
-    np.testing.assert_array_equal(np.asarray(x), array)
+    np.testing.assert_array_equal(np.asarray(x.detach()), array)
     np.testing.assert_array_equal(x.grad.numpy(), 4 * array)
 
 

@@ -129,6 +129,8 @@ def _seed(output: Tensor, given: Any) -> Any:
 def run_backward(
     outputs: tuple[Tensor, ...], seeds: Sequence[Any], retain_graph: bool, all_or_nothing: bool
 ) -> None:
+    checking = bool(_modes.current().anomaly)
+    sweep = Sweep(outputs, None, (), retain_graph, False, checking, not all_or_nothing)
     for output in outputs:
         if output.requires_grad:
             break
@@ -137,9 +139,6 @@ def run_backward(
             "backward() has no graph to run, so no .grad changes: set stop_gradient=False on the "
             "parameters, and compute the result outside no_grad()"
         )
-    state = _modes.current()
-    checking = bool(state.anomaly)
-    sweep = Sweep(outputs, None, (), retain_graph, False, checking, not all_or_nothing)
     _native.call_with_grad(
         False, _run, sweep, outputs, seeds, retain_graph, checking, None, all_or_nothing
     )

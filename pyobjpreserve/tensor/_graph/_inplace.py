@@ -181,13 +181,14 @@ def _assign(x: Tensor, index: tuple[Any, ...], value: Any, name: str) -> Tensor:
 def _check_constants(x: Tensor, index: tuple[Any, ...], value: Tensor) -> Tensor | None:
     """Either may be stopped, and yet share tracked values.
 
-    Overwriting all of ``x`` ends that for it. The result is then a tensor with no history to inherit.
+    If a layer left ``x`` so, overwriting all of it ends that, so that a buffer can be used again.
+    The result is then a tensor whose lack of a history it should inherit.
     """
     value._check_history()
     try:
         x._check_history()
     except RuntimeError:
-        if len(index) > 1:
+        if len(index) > 1 or not _changes.by_whom(x._peek_storage(), x.inplace_version - 1):
             raise
         return value
     return None

@@ -21,13 +21,6 @@ if TYPE_CHECKING:
     from ._pylayer import PyLayer
 
 
-def _hides_no_tensor(value: Any) -> None:
-    if isinstance(value, dict) and _nests.holds_tensor(value):
-        raise TypeError(
-            "save_for_backward() cannot look after tensors in a dict: save them in a list or a tuple"
-        )
-
-
 def _marked(values: Any, mark: str) -> tuple[Tensor, ...]:
     def refuse(value: Any) -> None:
         raise TypeError(f"only tensors can be marked {mark}, not {type(value).__name__}")
@@ -63,7 +56,7 @@ class PyLayerContext(Node):
             self._save_nested(tensors)
 
     def _save_nested(self, value: Any) -> None:
-        nest, leaves = _nests.flatten(value, "what is saved", lambda _: True, _hides_no_tensor)
+        nest, leaves = _nests.flatten(value, "what is saved", lambda _: True, lambda _: None)
         self._save_flat(tuple(leaves))
         self._saved_nest, self._packed_saved = nest, None
 

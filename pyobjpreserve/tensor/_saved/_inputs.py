@@ -33,7 +33,13 @@ class FirstRun:
         # Each of these is a set of reads.
         self.needed = 0  # by a saved tensor
         self._escaped = 0  # through values that we cannot follow, so anything later may need them
+        self._arguments = 0
         self._sources: dict[int, int] = {}  # of what each storage holds, by its key
+
+    def begin(self, arguments: Iterable[Tensor]) -> None:
+        for tensor in arguments:
+            self.read(tensor, False)
+        self._arguments = (1 << len(self.reads)) - 1
 
     def read(self, tensor: Tensor, as_values: bool) -> None:
         key = tensor._storage_key
@@ -44,7 +50,7 @@ class FirstRun:
                 self.reads[id(tensor)] = Read(tensor, storage, version, stopped, bit)
                 self._sources[key] = self._sources.get(key, 0) | bit
         elif (tensor._serial ^ self.began[0]) >> SERIAL_BITS:  # we saw nothing of that thread's ops
-            self._escaped = (1 << len(self.reads)) - 1
+            self._escaped |= self._arguments
         if as_values:
             self._escaped |= self._sources.get(key, 0)
 

@@ -68,8 +68,7 @@ class _Segment:
         originals = given.copy()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
-        for tensor in _nests.tensors_in(given):
-            self.first.read(tensor, False)
+        self.first.begin(_nests.tensors_in(given))
         aliases = [value for key, value in given.items() if value is not originals[key]]
         versions = [alias.inplace_version for alias in aliases]
         settings = {

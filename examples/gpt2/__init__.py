@@ -1,0 +1,1 @@
+"""The parts of examples/finetune.py: the model, its kernel in C, and its files."""

@@ -1,0 +1,67 @@
+"""Reading a pretrained model and a text, and keeping a checkpoint."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
+
+type Arrays = dict[str, NDArray[Any]]
+
+
+def _path(model: str, name: str) -> str:
+    return os.path.join(model, name) if os.path.isdir(model) else hf_hub_download(model, name)
+
+
+def read_model(model: str) -> tuple[dict[str, Any], Arrays]:
+    """The configuration and the weights of a GPT-2, by its name on Hugging Face or its folder."""
+    config = json.loads(Path(_path(model, "config.json")).read_bytes())
+    if (config.get("model_type"), config.get("activation_function")) != ("gpt2", "gelu_new"):
+        raise ValueError(f"{model} is not a GPT-2, but a {config.get('model_type')}")
+    weights = load_file(_path(model, "model.safetensors"))
+    unused = (".attn.bias", ".attn.masked_bias", "lm_head.weight")  # masks, and a tied copy
+    return config, {
+        name.removeprefix("transformer."): array
+        for name, array in weights.items()
+        if not name.endswith(unused)
+    }
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
+
+
+def tokenize(model: str, text: str) -> NDArray[np.int64]:
+    tokenizer = Tokenizer.from_file(_path(model, "tokenizer.json")).compile()
+    return np.array(tokenizer.encode(text).ids, np.int64)
+
+
+def save_checkpoint(path: Path, step: int, weights: Arrays, moments: Arrays) -> None:
+    """The last checkpoint stays whole until this one is."""
+    arrays = weights | {f"adam.{name}": array for name, array in moments.items()}
+    partial = path.with_name(f"{path.name}.partial")
+    save_file(arrays, partial, metadata={"step": str(step)})
+    partial.replace(path)
+
+
+def load_checkpoint(path: Path, like: Arrays) -> tuple[int, Arrays, Arrays]:
+    """The steps taken, the weights and Adam's moments, for a model whose weights are like these."""
+    try:
+        with safe_open(path, "numpy") as file:
+            step = int((file.metadata() or {})["step"])
+            weights = {name: file.get_tensor(name) for name in like}
+            moments = {name: file.get_tensor(f"adam.{name}") for name in like}
+    except (SafetensorError, KeyError) as error:
+        raise ValueError(f"{path} is not a checkpoint of this model: {error}") from None
+    if any(weights[name].shape != array.shape for name, array in like.items()):
+        raise ValueError(f"{path} is the checkpoint of a model of another size")
+    return step, weights, moments
