@@ -20,7 +20,8 @@ class Build(build_ext):
         if ext in extensions and self.compiler.compiler_type == "msvc":
             ext.extra_compile_args = ["/std:c11", "/experimental:c11atomics"]
         elif ext in extensions:
-            ext.extra_compile_args = ["-std=gnu11", "-fvisibility=hidden", "-fno-plt", "-flto=auto"]
+            ext.extra_compile_args = ["-std=gnu11", "-fvisibility=hidden", "-flto=auto"]
+            ext.extra_compile_args += ["-fno-plt"] if sys.platform == "linux" else []
             ext.extra_link_args = ["-flto=auto"]
         super().build_extension(ext)
 

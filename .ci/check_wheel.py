@@ -16,6 +16,10 @@ assert not {"numpy", "cffi", "_cffi_backend"} & set(sys.modules)
 checkout = Path(__file__).resolve().parent.parent
 headers = {path.name: path.read_bytes() for path in Path(po.get_include()).iterdir()}
 assert headers == {path.name: path.read_bytes() for path in (checkout / "c/include").iterdir()}
+for path in (*checkout.glob("c/core/*"), *checkout.glob("c/tensor/*")):
+    assert (package / path.relative_to(checkout)).exists(), f"{path} is not in the wheel"
+assert (package / "cmake" / "pyobjpreserve-config.cmake").exists()
+assert importlib.metadata.metadata("pyobjpreserve")["License-Expression"] == "MIT"
 for pattern in ("py.typed", "*.pyi", "*.py"):
     for path in (checkout / "pyobjpreserve").rglob(pattern):
         assert (package.parent / path.relative_to(checkout)).exists(), f"{path} is not in the wheel"

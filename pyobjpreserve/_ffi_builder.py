@@ -5,7 +5,7 @@
 
 import os
 import re
-import sys
+import sysconfig
 
 import cffi
 
@@ -25,6 +25,8 @@ def make_builder(include_dir: str) -> cffi.FFI:
         depends=[os.path.join(include_dir, name) for name in sorted(os.listdir(include_dir))],
         py_limited_api=False,
         # On a free-threaded build cffi defines this twice, which makes the compiler warn.
-        undef_macros=["_CFFI_NO_LIMITED_API"] if "t" in sys.abiflags else [],
+        undef_macros=["_CFFI_NO_LIMITED_API"]
+        if sysconfig.get_config_var("Py_GIL_DISABLED")
+        else [],
     )
     return builder

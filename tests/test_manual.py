@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 RUNNABLE = [
     "guards.md",
+    "handles.md",
     "README.md",
     "runtime.md",
     "tensors.md",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
-from . import model, sanitizers, suite
+from . import model, orderings, sanitizers, suite
 from .checks import Check, Failed
 
 ROW = "{:<44} {:<6} {:>7}  {}"
@@ -16,6 +16,7 @@ ROW = "{:<44} {:<6} {:>7}  {}"
 PARTS: dict[str, Callable[[int], list[Check]]] = {
     "python": lambda _: suite.checks(),
     "model": lambda _: model.checks(),
+    "relacy": lambda iterations: orderings.checks(iterations // 2 + 1),
     "tsan": lambda iterations: sanitizers.checks("tsan", iterations),
     "asan": lambda iterations: sanitizers.checks("asan", iterations),
     "ubsan": lambda iterations: sanitizers.checks("ubsan", iterations),
@@ -56,7 +57,12 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m verify", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)} (default: all)")
-    add("--iterations", type=int, default=20_000, help="for each C program (default: 20000)")
+    add(
+        "--iterations",
+        type=int,
+        default=20_000,
+        help="for each C program; half as many schedules under Relacy (default: 20000)",
+    )
     add("--jobs", type=int, default=os.process_cpu_count() or 1, help="default: one for each CPU")
     options = parser.parse_args()
     if min(options.iterations, options.jobs) <= 0:

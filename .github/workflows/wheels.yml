@@ -1,4 +1,4 @@
-# Builds the sdist and the wheels, and import-tests each wheel. It publishes nothing.
+# Builds the sdist and the wheels, and runs the runtime's tests on each wheel. It publishes nothing.
 # The interpreters and the test are under [tool.cibuildwheel] in pyproject.toml.
 name: wheels
 
@@ -17,9 +17,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
+        pythons: [current, 3.13t]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
@@ -27,12 +28,17 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.14"
+      - if: matrix.pythons == 'current'
+        run: pipx run --spec 'cibuildwheel>=4,<5' cibuildwheel --output-dir wheelhouse
       # Version 3 is the last that builds for free-threaded 3.13.
-      - run: python -m pip install 'cibuildwheel>=3.2,<4'
-      - run: python -m cibuildwheel --output-dir wheelhouse
+      - if: matrix.pythons == '3.13t'
+        run: pipx run --spec 'cibuildwheel>=3.2,<4' cibuildwheel --output-dir wheelhouse
+        env:
+          CIBW_BUILD: cp313t-*
+          CIBW_ENABLE: cpython-freethreading
       - uses: actions/upload-artifact@v4
         with:
-          name: wheels-${{ matrix.os }}
+          name: wheels-${{ matrix.os }}-${{ matrix.pythons }}
           path: wheelhouse/*.whl
           if-no-files-found: error
 

@@ -192,6 +192,7 @@ enum {
     TRACKED,
     IS_LEAF,
     GUARDED,
+    IS_VIEW,
     EARLY_VIEW,
     STORAGE_KEY
 };
@@ -225,14 +226,16 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     pobj_object_lock(&tensor->head);
     pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
     uint32_t version = storage ? atomic_load(&storage->version) : 0;
-    bool tracked = tensor->requires_grad, guarded = tensor->guarded;
+    bool tracked = tensor->requires_grad, guarded = tensor->guarded, is_view = tensor->is_view;
     bool is_leaf = pobj_type_of(pobj_target(tensor->grad_fn)) != node_type;
-    bool early = storage && atomic_load(&storage->of_parameter) && tensor->is_view && !guarded &&
+    bool early = storage && atomic_load(&storage->of_parameter) && is_view && !guarded &&
                  !tensor->detached && !tracked;
     pobj_object_unlock(&tensor->head);
     switch ((intptr_t)closure) {
     case VERSION:
         return PyLong_FromUnsignedLong(version);
+    case IS_VIEW:
+        return PyBool_FromLong(is_view);
     case EARLY_VIEW:
         return PyBool_FromLong(early);
     case STORAGE_KEY:
@@ -291,6 +294,7 @@ static PyGetSetDef tensor_getset[] = {
     READ_ONLY("_layout", LAYOUT, NULL),
     READ_ONLY("_serial", SERIAL, NULL),
     READ_ONLY("_guarded", GUARDED, NULL),
+    READ_ONLY("_is_view", IS_VIEW, NULL),
     READ_ONLY("_is_early_view", EARLY_VIEW, NULL),
     READ_ONLY("_storage_key", STORAGE_KEY, NULL),
     WRITABLE("grad", GRAD, "The gradient that backward has accumulated, or None."),

@@ -148,7 +148,7 @@ typedef struct {
     bool guarded : 1;      /* a view through which no write can be recorded */
     bool accumulates : 1;  /* a .grad that backward made, and may add to */
     bool is_view : 1;      /* made on the storage of another tensor */
-    bool stranded : 1; /* a stopped buffer that a layer filled and returned */
+    bool stranded : 1;     /* a stopped buffer that a layer filled and returned */
     bool own_geometry : 1; /* in a block of its own, not behind this struct */
 } pobj_tensor;
 

@@ -4,12 +4,7 @@ from pathlib import Path
 
 import cffi
 
-try:
-    import pyobjpreserve as po
-except ModuleNotFoundError:
-    raise SystemExit(
-        "Install pyobjpreserve from its source folder, then build with --no-build-isolation."
-    ) from None
+import pyobjpreserve as po
 
 builder = cffi.FFI()
 builder.include(po.get_ffi_builder())

@@ -1,3 +1,25 @@
+"""Declares pyobjpreserve as a dependency, to build and to run.
+
+It is not on PyPI, so it is named by where it lies: $PYOBJPRESERVE_URL, or else the clone that this
+example is in. With a fixed URL, two lines of pyproject.toml do the same: see docs/tutorial.md.
+"""
+
+import os
+from importlib.metadata import Distribution
+from pathlib import Path
+
 from setuptools import setup
 
-setup(cffi_modules=["build_jobqueue.py:builder"])
+HERE = Path(__file__).resolve().parent
+if url := os.environ.get("PYOBJPRESERVE_URL"):
+    runtime = f"pyobjpreserve @ {url}"
+elif (HERE / "PKG-INFO").exists():  # an sdist, which remembers where it was made
+    runtime = next(r for r in Distribution.at(HERE).requires if r.startswith("pyobjpreserve"))
+else:
+    runtime = f"pyobjpreserve @ {HERE.parents[1].as_uri()}"
+
+setup(
+    setup_requires=[runtime],
+    install_requires=[runtime, "cffi>=2"],
+    cffi_modules=["build_jobqueue.py:builder"],
+)

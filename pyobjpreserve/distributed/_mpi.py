@@ -25,6 +25,7 @@ _ANNOUNCEMENT, _DATA, _NEW_GROUP = range(3)  # tags
 _END = -1  # in place of a channel
 _PIECE = 1 << 30  # bytes: before version 4, MPI counts in 32 bits
 _EAGER_SECONDS, _LONGEST_NAP = 2e-4, 1e-3
+_yield_processor = getattr(os, "sched_yield", lambda: time.sleep(0))  # the same, on Windows
 
 
 class _Process:
@@ -48,7 +49,7 @@ def _wait(done: Callable[[], Any], timeout: float) -> bool:
         if waited > timeout:
             return False
         if waited < _EAGER_SECONDS:
-            os.sched_yield()
+            _yield_processor()
         else:
             time.sleep(min(waited / 8, _LONGEST_NAP))
     return True

@@ -15,6 +15,7 @@ import signal
 import site
 import subprocess
 import sys
+import sysconfig
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,16 +26,24 @@ TIMEOUT = int(os.environ.get("POBJ_TEST_TIMEOUT", "60"))
 
 # Why this machine cannot run a test that needs the key, or a false value.
 LACKING = {
-    "fork": not hasattr(os, "fork") and "there is no fork() here",
-    "/proc": not os.path.exists("/proc/self/smaps_rollup") and "it reads Linux's /proc",
+    "fork": os.environ.get("POBJ_NO_FORK")
+    or (not hasattr(os, "fork") and "there is no fork() here"),
+    "/proc": os.environ.get("POBJ_NO_FORK")
+    or (sys.platform != "linux" and "it forks, and reads Linux's /proc"),
 }
+ABORTED = (3, 0xC0000409) if sys.platform == "win32" else (-signal.SIGABRT,)
+
+
+def _installed_in():
+    """The checkout, or the site-packages of a wheel that is being tested."""
+    return str(Path(importlib.util.find_spec("pyobjpreserve").origin).parents[1])
 
 
 def run_python(*arguments, env=None):
     return subprocess.run(
         [sys.executable, "-W", "error", *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, **(env or {})},
+        env={**os.environ, "POBJ_INSTALLED_IN": _installed_in(), **(env or {})},
         capture_output=True,
         text=True,
         timeout=TIMEOUT + 10,
@@ -68,7 +77,7 @@ def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil
         import pytest
 
         def test(index):
-            if needs_no_gil and "t" not in sys.abiflags:
+            if needs_no_gil and not sysconfig.get_config_var("Py_GIL_DISABLED"):
                 pytest.skip("a thread that waits for the paused one would keep the GIL")
             if needs and (reason := LACKING.get(needs)):
                 pytest.skip(reason)
@@ -77,7 +86,7 @@ def isolated(*cases, hooks=False, env=None, aborts=None, prints="", needs_no_gil
                 "-S", __file__, function.__module__, function.__name__, index, library, env=env
             )
             if aborts:
-                assert done.returncode == -signal.SIGABRT, done.stderr
+                assert done.returncode in ABORTED, done.stderr
                 assert f"pyobjpreserve: {aborts} (object 0x" in done.stderr
             else:
                 assert (done.returncode, done.stderr, done.stdout) == (0, "", prints), done.stderr
@@ -98,19 +107,20 @@ def use_test_build(library):
 
 
 def main(module, name, index, library):
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
-    faulthandler.register(signal.SIGALRM, chain=True)  # a watchdog that is not a thread
-    sys.path.insert(0, str(ROOT))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.register(signal.SIGALRM, chain=True)  # a watchdog that is not a thread
+        signal.alarm(TIMEOUT)
+    sys.path[:0] = [os.environ["POBJ_INSTALLED_IN"], str(ROOT)]
     if library:
         use_test_build(library)
     function = getattr(importlib.import_module(module), name)
     import pyobjpreserve as po
 
     gc.disable()
-    signal.alarm(TIMEOUT)
     before = po.live_count()
     outcome = function(*function.cases[int(index) :][:1])
     if outcome != "leaks":

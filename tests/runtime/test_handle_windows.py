@@ -1,10 +1,10 @@
 """Handles in the narrow windows, on small stacks, at exit and across fork."""
 
 import gc
-import os
+import sys
 import threading
 
-from isolation import in_fork, isolated
+from isolation import LACKING, in_fork, isolated
 from pauses import Paused
 
 import pyobjpreserve as po
@@ -29,7 +29,7 @@ def test_a_handle_that_joins_its_owner_during_a_close_is_closed_and_freed_first(
 def test_of_waits_for_a_handle_that_another_thread_is_creating():
     creating, got = Paused("handle: entered", Thing.of, 1), []
     assert Thing.find(1) is None
-    if hasattr(os, "fork"):
+    if not LACKING["fork"]:
         in_fork(lambda: Thing.of(1).pointer)  # where that thread is gone
     (rival := threading.Thread(target=lambda: got.append(Thing.of(1)))).start()
     rival.join(0.05)
@@ -90,3 +90,14 @@ def test_a_child_of_fork_frees_its_own_copy_unless_a_lost_thread_had_borrowed_it
     leave.set()
     thread.join()
     assert freed == [] and not plain.closed
+
+
+@isolated(prints="2\n1\n")
+def test_exit_frees_the_handles_of_a_module_in_order_even_on_a_cycle():
+    class Printed(po.Handle, free=print):
+        child = po.Field()
+
+    main = sys.modules["__main__"]
+    main.owner = Printed(1)
+    main.owner.child = Printed(2, main.owner)
+    return "leaks"

@@ -184,7 +184,7 @@ def test_g4_a_store_waits_for_a_load_that_has_read_the_field():
     attached.release(owner)
 
 
-@isolated("seize: about to decref", "mirror: letting go", hooks=True)
+@isolated("seize: about to decref", "mirror: letting go", hooks=True, needs="fork")
 def test_g4_a_scan_drops_no_python_reference_under_a_spin_lock(point):
     """Even a decref that is not the last can detach, to wait for a mutex of the interpreter's."""
     holder, pointer = CNode(), attached.node_new()
@@ -354,7 +354,7 @@ def test_g9_exit_waits_for_a_thread_that_is_inside_the_gate():
     freed.pop()
 
 
-@isolated(hooks=True)
+@isolated(hooks=True, needs="fork")
 def test_g9_a_child_takes_over_a_lock_whose_holder_did_not_survive_the_fork():
     holder, owner = holder_of(value := CNode())
     load = Paused("load: read", foreign.load, owner, LEFT)
@@ -368,7 +368,7 @@ def test_g9_a_child_takes_over_a_lock_whose_holder_did_not_survive_the_fork():
     assert take(load.finish()) is value
 
 
-@isolated(hooks=True)
+@isolated(hooks=True, needs="fork")
 def test_g9_a_fork_waits_while_the_drain_thread_is_being_started():
     """A fork inside glibc's pthread_create leaves the child a double free."""
     release = Paused("drain: starting", foreign.release, unwrap(Node()))

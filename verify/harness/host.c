@@ -150,7 +150,7 @@ host_object *wrap(pobj_object *object)
 {
     host_object *wrapper;
     if (pobj_word(object) & POBJ_WRAPPED) {
-        wrapper = atomic_load(&object->wrapper);
+        CHECK(wrapper = atomic_load(&object->wrapper));
     } else {
         host_object *fresh = host_new();
         fresh->native = object;

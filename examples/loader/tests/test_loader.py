@@ -102,7 +102,7 @@ def test_exit_with_busy_workers():
     code = (
         "import sys, loader, pyobjpreserve.tensor as pt\n"
         "kept = loader.Loader(pt.ones([9999, 99]), pt.zeros([9999], 'int64'), 999)\n"
-        "assert 't' not in sys.abiflags or not sys._is_gil_enabled()\n"
+        "assert 't' not in getattr(sys, 'abiflags', '') or not sys._is_gil_enabled()\n"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
     assert (result.returncode, result.stderr) == (0, b"")

@@ -35,6 +35,7 @@ class FirstRun:
         self._escaped = 0  # through values that we cannot follow, so anything later may need them
         self._arguments = 0
         self._sources: dict[int, int] = {}  # of what each storage holds, by its key
+        self._bases: dict[int, int] = {}  # by key, the serial of the tensor that it was made for
 
     def begin(self, arguments: Iterable[Tensor]) -> None:
         for tensor in arguments:
@@ -51,8 +52,17 @@ class FirstRun:
                 self._sources[key] = self._sources.get(key, 0) | bit
         elif (tensor._serial ^ self.began[0]) >> SERIAL_BITS:  # we saw nothing of that thread's ops
             self._escaped |= self._arguments
+            self._forget_if_reused(tensor)
+        else:
+            self._forget_if_reused(tensor)
         if as_values:
             self._escaped |= self._sources.get(key, 0)
+
+    def _forget_if_reused(self, tensor: Tensor) -> None:
+        """A storage that no op of ours made may have the key of one that has been freed."""
+        key = tensor._storage_key
+        if not tensor._is_view and self._bases.get(key) != tensor._serial:
+            self._bases[key], self._sources[key] = tensor._serial, 0
 
     def derived(self, result: Tensor, operands: Iterable[Any]) -> None:
         sources = 0
@@ -60,6 +70,8 @@ class FirstRun:
             if is_tensor(operand):
                 sources |= self._sources.get(operand._storage_key, 0)
         self._sources[result._storage_key] = sources
+        if not result._is_view:
+            self._bases[result._storage_key] = result._serial
 
     def saved(self, tensor: Tensor) -> None:
         self.read(tensor, False)
@@ -67,6 +79,7 @@ class FirstRun:
 
     def end(self) -> None:
         self._sources.clear()
+        self._bases.clear()
 
     def restore(self, name: str) -> None:
         """Refill what was read, and check that a second run can give the same saved tensors."""

@@ -4,7 +4,7 @@ import math
 import time
 
 import pyobjpreserve as po
-from pyobjpreserve.ffi import from_cdata, to_cdata
+from pyobjpreserve.ffi import borrow_cdata, from_cdata, to_cdata
 
 from ._jobqueue import lib
 
@@ -18,12 +18,12 @@ class Job(po.Object, native="jobqueue.Job"):
     """Counts the primes below ``limit``. A job stored in ``then`` is taken out and run next."""
 
     def __init__(self, limit: int) -> None:
-        lib.job_set_limit(to_cdata(self), limit)
+        lib.job_set_limit(borrow_cdata(self), limit)
 
     @property
     def primes(self) -> int | None:
         """The count, or None until the job has run."""
-        count: int = lib.job_primes(to_cdata(self))
+        count: int = lib.job_primes(borrow_cdata(self))
         return None if count < 0 else count
 
 
@@ -33,7 +33,7 @@ class Queue(po.Object, native="jobqueue.Queue"):
     def __init__(self, workers: int = 2) -> None:
         if workers < 1:
             raise ValueError(f"a Queue needs at least one worker, not {workers}")
-        lib.queue_set_workers(to_cdata(self), workers)
+        lib.queue_set_workers(borrow_cdata(self), workers)
 
     def submit(self, job: Job) -> None:
         """Queue a job. There is no need to keep a reference to it."""
@@ -48,7 +48,7 @@ class Queue(po.Object, native="jobqueue.Queue"):
         deadline = time.monotonic() + timeout
         while True:  # in short waits, between which Python can handle Ctrl-C
             left = max(0.0, deadline - time.monotonic())
-            job: Job | None = from_cdata(lib.queue_take(to_cdata(self), min(left, 0.1)), steal=True)
+            job: Job | None = from_cdata(lib.queue_take(borrow_cdata(self), min(left, 0.1)), steal=True)
             if job is not None:
                 return job
             if not left:

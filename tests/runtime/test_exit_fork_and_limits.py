@@ -92,7 +92,7 @@ def test_g9_a_finalizer_that_never_returns_does_not_prevent_exit():
     return "leaks"
 
 
-@isolated()
+@isolated(needs="fork")
 def test_g9_fork_while_native_threads_retain_and_release():
     churn = Churn()
     for _ in range(8):
@@ -101,7 +101,7 @@ def test_g9_fork_while_native_threads_retain_and_release():
     churn.stop()
 
 
-@isolated()
+@isolated(needs="fork")
 def test_g9_a_child_does_not_wait_for_its_parents_drain_thread():
     entered, leave = threading.Event(), threading.Event()
     foreign.release(unwrap(Mortal(lambda _: (entered.set(), leave.wait()))))
@@ -116,7 +116,7 @@ def test_g9_a_child_does_not_wait_for_its_parents_drain_thread():
     leave.set()
 
 
-@isolated()
+@isolated(needs="fork")
 def test_g9_a_child_forked_during_another_threads_collection_works():
     entered, leave = threading.Event(), threading.Event()
     first = ring()
@@ -139,7 +139,7 @@ def test_g9_a_child_forked_during_another_threads_collection_works():
         collector.join()
 
 
-@isolated()
+@isolated(needs="fork")
 def test_g9_a_quiet_process_forks_without_a_warning_about_threads():
     foreign.release(unwrap(Node()))
 

@@ -1,0 +1,1 @@
+"""Building and testing for other platforms, on a Linux machine."""
