@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,14 @@ class Plain:
 
 def _build(side: str, objects: int) -> dict[str, float]:
     """Make parents that each have a child, and then collect."""
-    cls = {"ours": Ours, "plain": Plain}[side]
+    cls: Any = {"ours": Ours, "plain": Plain}[side]
     moments: list[float] = []
-    # Around the runtime's own callback, at both ends.
-    gc.callbacks.insert(
-        0, lambda phase, _: phase == "start" and moments.append(time.perf_counter())
-    )
-    gc.callbacks.append(lambda phase, _: phase == "stop" and moments.append(time.perf_counter()))
+
+    def note(wanted: str, phase: str, _: object) -> None:
+        if phase == wanted:
+            moments.append(time.perf_counter())
+
+    gc.callbacks[:] = [partial(note, "start"), *gc.callbacks, partial(note, "stop")]
     heap = []
     for _ in range(objects // 2):
         parent = cls()

@@ -65,7 +65,8 @@ def windows(arguments: Sequence[str]) -> None:
     # Wine's WMI never answers Python's platform module.
     (site / "wine.pth").write_text("import sys; sys.modules['_wmi'] = None\n", encoding="utf-8")
     toolchain = Toolchain(
-        [compiler, "-DPy_GIL_DISABLED"],
+        # gcc 12 takes mingw's own way of reading the thread's id for an overrun.
+        [compiler, "-DPy_GIL_DISABLED", "-Wno-array-bounds"],
         prefix / "include",
         site / "numpy/_core/include",
         ".pyd",

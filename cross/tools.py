@@ -73,8 +73,16 @@ class Toolchain:
     libraries: Command = ()
 
     def build(self, library: Path, *arguments: str | Path) -> None:
-        headers = ["-I", ROOT / "c/include", "-isystem", self.python_headers]
-        flags = ["-std=gnu11", "-O2", "-shared", "-fPIC", *headers, "-isystem", self.numpy_headers]
+        headers: Command = ["-I", ROOT / "c/include", "-isystem", self.python_headers]
+        flags: Command = [
+            "-std=gnu11",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            *headers,
+            "-isystem",
+            self.numpy_headers,
+        ]
         output = library.with_name(library.name + self.suffix)
         run([*self.compiler, *flags, *arguments, *self.libraries, "-o", output])
 

@@ -84,7 +84,7 @@ def train(options: argparse.Namespace) -> None:
     with ThreadPoolExecutor(options.threads) as pool:
         for step in range(done + 1, options.steps + 1):
             began = time.perf_counter()
-            # The passages depend on the step alone, so a resumed run goes on as the first would have.
+            # The passages depend on the step alone, so that a resumed run gets the same ones.
             starts = np.random.default_rng(step).integers(
                 len(tokens) - options.length, size=options.batch
             )

@@ -50,11 +50,11 @@ def parse(names: list[str]) -> argparse.Namespace:
 def run_child(name: str, options: argparse.Namespace) -> tuple[int | None, str, str]:
     """Return the exit status, or None if it had to be killed, and the two outputs."""
     settings = {"name": name} | {key: getattr(options, key) for key in SETTINGS}
+    poison = POISON if options.poison else {}
     with subprocess.Popen(
         [sys.executable, "-m", "stress.child", json.dumps(settings)],
         cwd=Path(__file__).parent.parent,
-        env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONOPTIMIZE": ""}
-        | (POISON if options.poison else {}),
+        env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONOPTIMIZE": "", **poison},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -89,8 +89,8 @@ def run(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 
-    def run(*options, text=TEXT.encode()):
-        (tmp_path / "text.txt").write_bytes(text)
+    def run(*options, text=None):
+        (tmp_path / "text.txt").write_bytes(TEXT.encode() if text is None else text)
         command = [sys.executable, "-W", "error", SCRIPT, "text.txt", "--model", ".", *options]
         command += ["--length", "8", "--rate", "0.01", "--threads", "2"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

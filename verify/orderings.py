@@ -42,16 +42,33 @@ class Weakening(NamedTuple):
 
 
 WEAKENINGS = {
-    "taking a lock": Weakening("core/core.h", "atomic_compare_exchange_strong(lock, &unlocked, epoch", "lock"),
-    "taking a contended lock": Weakening("core/lock.c", "atomic_compare_exchange_weak(lock, &seen, epoch", "lock"),
-    "dropping a lock": Weakening("include/pyobjpreserve_unstable.h", "atomic_store_explicit(lock, 0", "fields"),
-    "a release": Weakening("core/count.c", "atomic_compare_exchange_weak(&object->word, &word, word - 1", "count", "else if ("),
-    "publishing a wrapper": Weakening("core/count.c", "atomic_fetch_add(&object->word, POBJ_WRAPPED + 1", "first-wrap"),
-    "a weak release": Weakening("core/weak.c", "atomic_fetch_sub(&object->word, POBJ_WEAK_ONE", "upgrade"),
+    "taking a lock": Weakening(
+        "core/core.h", "atomic_compare_exchange_strong(lock, &unlocked, epoch", "lock"
+    ),
+    "taking a contended lock": Weakening(
+        "core/lock.c", "atomic_compare_exchange_weak(lock, &seen, epoch", "lock"
+    ),
+    "dropping a lock": Weakening(
+        "include/pyobjpreserve_unstable.h", "atomic_store_explicit(lock, 0", "fields"
+    ),
+    "a release": Weakening(
+        "core/count.c",
+        "atomic_compare_exchange_weak(&object->word, &word, word - 1",
+        "count",
+        "else if (",
+    ),
+    "publishing a wrapper": Weakening(
+        "core/count.c", "atomic_fetch_add(&object->word, POBJ_WRAPPED + 1", "first-wrap"
+    ),
+    "a weak release": Weakening(
+        "core/weak.c", "atomic_fetch_sub(&object->word, POBJ_WEAK_ONE", "upgrade"
+    ),
     "the look before a free": Weakening("core/registry.c", "atomic_load(&object->word", "upgrade"),
-    "a push to the queue": Weakening("core/deferred.c", "atomic_compare_exchange_weak(&incoming, &top, object", "deferred"),
+    "a push to the queue": Weakening(
+        "core/deferred.c", "atomic_compare_exchange_weak(&incoming, &top, object", "deferred"
+    ),
     "taking the queue": Weakening("core/deferred.c", "atomic_exchange(&incoming, NULL", "deferred"),
-}  # fmt: skip
+}
 
 
 def cxx() -> list[str]:
@@ -63,7 +80,7 @@ def link(folder: Path, weakening: Weakening | None) -> None:
     if weakening:
         path = folder / "c" / weakening.file
         path.write_text(weakening.applied_to(path.read_text(encoding="utf-8")), encoding="utf-8")
-    sources = [*(f"c/core/{name}.c" for name in CORE), HERE / "scenarios.c"]
+    sources: list[str | Path] = [*(f"c/core/{name}.c" for name in CORE), HERE / "scenarios.c"]
     build([*compiler(), *C_FLAGS, "-c", *sources, ROOT / "verify/harness/host.c"], folder)
     build([*cxx(), *folder.glob("*.o"), WORK / "relacy" / "bridge.obj", "-o", "run"], folder)
 

@@ -39,7 +39,7 @@ void gate_leave(void)
 
 bool attach(attachment *ticket)
 {
-    ticket->entered = !is_attached();
+    *ticket = (attachment){.entered = !is_attached()};
     if (!ticket->entered)
         return true;
     if (!gate_enter())

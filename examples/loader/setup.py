@@ -34,6 +34,8 @@ setup(
     install_requires=[runtime],
     cmdclass={"build_ext": Build},
     ext_modules=[
-        Extension("loader._loader", ["loader.c"], extra_compile_args=threads, extra_link_args=threads)
+        Extension(
+            "loader._loader", ["loader.c"], extra_compile_args=threads, extra_link_args=threads
+        )
     ],
 )

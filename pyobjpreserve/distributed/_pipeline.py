@@ -209,21 +209,26 @@ class _Step:
         roots: list[_Root] = []
         parcel: list[Tensor | None] = []
         for tensor in output if isinstance(output, tuple | list) else (output,):
-            if tensor is not None and not isinstance(tensor, Tensor):
+            if tensor is None:
+                parcel.append(None)
+                roots.append(None)
+                continue
+            if not isinstance(tensor, Tensor):
                 raise TypeError(
-                    f"a stage must return a Tensor or a tuple of them and None, not {type(tensor).__name__}"
+                    "a stage must return a Tensor or a tuple of them and None, not "
+                    f"{type(tensor).__name__}"
                 )
-            tracked = tensor is not None and tensor.requires_grad and is_grad_enabled()
-            if tensor is not None and tensor._layout is not None:
+            tracked = tensor.requires_grad and is_grad_enabled()
+            if tensor._layout is not None:
                 tensor = tensor._layout.gather(tensor)
             elif tracked and (tensor.is_leaf or not made_since(tensor, began)):
                 tensor = tensor.clone()  # a parameter or the caller's: not ours to release
-            parcel.append(None if tensor is None else tensor.detach())
+            parcel.append(tensor.detach())
             roots.append(tensor if tracked else None)
         for root in roots:
             if root is not None:
                 root.release_data()
-        # A thread gets the memory itself, and MPI reads it later: nothing else may be able to reach it.
+        # A thread gets the memory itself, and MPI reads it later, so nothing else may reach it.
         owned = [t if t is None or t._is_sole_user() else t.clone() for t in parcel]
         self.link.send(peer, [root is not None for root in roots], owned)
         return roots

@@ -29,8 +29,9 @@ def _warn_if_recording(tensor: Tensor) -> None:
     # A layer may hand its work to other threads, and those record.
     if tensor.requires_grad and _native.is_grad_enabled() and not _native.any_layer_runs():
         _warning.warn(
-            "another library is taking the values of a tensor that needs a gradient, and none will "
-            "flow back through it: use the tensor's own ops, or call numpy() or detach() on it first"
+            "another library is taking the values of a tensor that needs a gradient, and none "
+            "will flow back through it: use the tensor's own ops, or call numpy() or detach() on "
+            "it first"
         )
 
 

@@ -1,4 +1,4 @@
-"""What ``copy`` and ``pickle`` see of a tensor. Users' pickles hold this, so it must stay readable."""
+"""What ``copy`` and ``pickle`` see of a tensor. Later versions must go on reading it."""
 
 from __future__ import annotations
 

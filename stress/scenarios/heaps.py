@@ -23,7 +23,7 @@ def check_whole(first: Any) -> None:
 
 @scenario
 def g6_large_heap(run: Run) -> None:
-    """Automatic collections keep up with garbage, old and new, while Python and C threads poll it."""
+    """Automatic collections keep up with garbage, old and new, while other threads poll it."""
     live = [ring() for _ in range(100 * run.iterations)]
     polled: collections.deque[po.WeakRef[Any]] = collections.deque(maxlen=500)
     watcher, finished, pause = CNode(), [], threading.Event()

@@ -12,8 +12,8 @@ import pyobjpreserve as po
 def test_in_garbage_a_space_is_freed_before_its_bodies(library, bodies_first):
     path, order = library("chipmunk"), []
     ffi = pytest.importorskip("cffi").FFI()
-    ffi.cdef("""void *cpSpaceNew(void); void cpSpaceFree(void *); void *cpSpaceAddBody(void *, void *);
-                void *cpBodyNew(double, double); void cpBodyFree(void *);""")
+    ffi.cdef("void *cpSpaceNew(void); void cpSpaceFree(void *); void cpBodyFree(void *);")
+    ffi.cdef("void *cpBodyNew(double, double); void *cpSpaceAddBody(void *, void *);")
     lib = ffi.dlopen(path)
 
     class Space(po.Handle, free=lambda p: (order.append("space"), lib.cpSpaceFree(p))):

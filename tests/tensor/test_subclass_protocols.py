@@ -79,7 +79,7 @@ def test_any_table_of_weak_references_finds_a_tensor():
     for x in (pt.ones([2]), pt.to_tensor(float("nan"))):
         assert {weakref.ref(x, lambda _: None): 1}[weakref.ref(x)] == 1
     alone = pt.to_tensor(float("nan"))
-    assert not (alone == alone) and x != x
+    assert (bool(alone == alone), bool(x != x)) == (False, True)
 
 
 @pytest.mark.thread_unsafe(reason="starts a process")

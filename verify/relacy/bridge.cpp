@@ -199,9 +199,10 @@ template <class T, class Change> T modify(volatile T *address, int how, Change c
         store(at, value, how);                                                                     \
     }                                                                                              \
     MODIFY(bits, exchange, value)                                                                  \
-    MODIFY(bits, fetch_add, old + value) MODIFY(bits, fetch_sub, old - value)                      \
-        MODIFY(bits, fetch_or, old | value) MODIFY(bits, fetch_and, old &value)                    \
-            SWAP_IF(bits, weak) SWAP_IF(bits, strong)
+    MODIFY(bits, fetch_add, old + value)                                                           \
+    MODIFY(bits, fetch_sub, old - value)                                                           \
+    MODIFY(bits, fetch_or, old | value) MODIFY(bits, fetch_and, old &value) SWAP_IF(bits, weak)    \
+        SWAP_IF(bits, strong)
 #define PLAIN(bytes)                                                                               \
     void __tsan_read##bytes(void *at) { access(at, false); }                                       \
     void __tsan_write##bytes(void *at) { access(at, true); }
@@ -209,7 +210,9 @@ template <class T, class Change> T modify(volatile T *address, int how, Change c
 extern "C" {
 
 ATOMICS_OF(8)
-ATOMICS_OF(32) ATOMICS_OF(64) PLAIN(1) PLAIN(2) PLAIN(4) PLAIN(8) PLAIN(16)
+ATOMICS_OF(32)
+ATOMICS_OF(64)
+PLAIN(1) PLAIN(2) PLAIN(4) PLAIN(8) PLAIN(16)
 
     void __tsan_read_range(char *at, size_t size)
 {

@@ -31,7 +31,8 @@ def by_whom(storage: Storage | None, since: int) -> str:
 def changed_error(saver: str, saved: int, now: int, storage: Storage | None) -> RuntimeError:
     return RuntimeError(
         f"a tensor that {saver} saved for backward was changed in place{by_whom(storage, saved)}: "
-        f"it was saved at version {saved} and is now at version {now}; clone() it before changing it"
+        f"it was saved at version {saved} and is now at version {now}; clone() it before changing "
+        "it"
     )
 
 
@@ -47,8 +48,8 @@ def _stale(tensor: Tensor) -> RuntimeError:
         else "take the view again after the change, write through the base tensor"
     )
     return RuntimeError(
-        f"tensor {tensor.name} shares its storage with one that was changed in place{writer}, so its "
-        f"history no longer describes its values: {remedy}, or clone() before changing"
+        f"tensor {tensor.name} shares its storage with one that was changed in place{writer}, so "
+        f"its history no longer describes its values: {remedy}, or clone() before changing"
     )
 
 

@@ -62,13 +62,13 @@ def _is_recorded(x: Tensor, other: Any, name: str) -> bool:
     """Whether the write needs a history. Raises if it must not be made."""
     if this_pass.hooked_storage and this_pass.hooked_storage == x._storage_key:
         raise RuntimeError(
-            f"{name} in a pack or unpack hook would change the tensor that is saved, and every other "
-            "use of it: compute a new tensor instead"
+            f"{name} in a pack or unpack hook would change the tensor that is saved, and every "
+            "other use of it: compute a new tensor instead"
         )
     if x._is_early_view and _native.is_grad_enabled():
         raise ValueError(
-            f"{name} would overwrite a leaf that needs a gradient, of which {x.name} is a view: do it "
-            "under no_grad(), or on a clone()"
+            f"{name} would overwrite a leaf that needs a gradient, of which {x.name} is a view: "
+            "do it under no_grad(), or on a clone()"
         )
     tracked = x.requires_grad or (is_tensor(other) and other.requires_grad)
     if not tracked or not _native.is_grad_enabled():

@@ -68,8 +68,9 @@ def classify(
         return Output(_alias(tensor) if apart else tensor)
     if given.not_inplace and given.written and not stopped:
         _warning.warn(
-            f"{name}.forward wrote to an input that it marked not in place, so the caller's tensor "
-            "changed too and a second derivative may be wrong: use ctx.mark_dirty(), or write to a clone()"
+            f"{name}.forward wrote to an input that it marked not in place, so the caller's "
+            "tensor changed too and a second derivative may be wrong: use ctx.mark_dirty(), or "
+            "write to a clone()"
         )
     if not apart and (given.tracked or given.dirty):
         _check_in_place(name, tensor, given)
@@ -104,8 +105,8 @@ def _check_in_place(name: str, tensor: Tensor, given: Input) -> None:
         )
     if not given.written and not given.dirty:
         _warning.warn(
-            f"{name}.forward returned an input that it did not write to, so every later use of that "
-            f"tensor goes through {name}.backward too: call ctx.mark_not_inplace() on it, or "
+            f"{name}.forward returned an input that it did not write to, so every later use of "
+            f"that tensor goes through {name}.backward too: call ctx.mark_not_inplace() on it, or "
             "ctx.mark_dirty() if this is meant"
         )
 

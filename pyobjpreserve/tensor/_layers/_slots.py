@@ -152,9 +152,10 @@ def input_gradients(ctx: PyLayerContext, returned: Any) -> list[Any]:
         if shapes[i] is None:
             if grad is not None and ctx._edge_staleness[i]:
                 _warning.warn(
-                    f"{ctx._layer_class.__name__}.backward gave a gradient for a stopped input that "
-                    "an earlier write had filled with tracked values, and it goes nowhere: pass that "
-                    "write's result instead, or have the layer that made it call ctx.mark_dirty()"
+                    f"{ctx._layer_class.__name__}.backward gave a gradient for a stopped input "
+                    "that an earlier write had filled with tracked values, and it goes nowhere: "
+                    "pass that write's result instead, or have the layer that made it call "
+                    "ctx.mark_dirty()"
                 )
             values[i] = None
         elif grad is not None and not (is_tensor(grad) and grad.shape == shapes[i]):

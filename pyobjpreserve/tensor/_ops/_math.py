@@ -38,7 +38,8 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     if mask.dtype.kind in "fc":
         _warning.warn(
             f"the condition of where() is {mask.dtype}, and gets no gradient: the order is "
-            "where(condition, x, y), also for condition.where(x, y). If this is meant, compare it with 0"
+            "where(condition, x, y), also for condition.where(x, y). If this is meant, compare "
+            "it with 0"
         )
     return rules.WHERE(mask, *as_operands(x, y))
 

@@ -30,8 +30,9 @@ _FROZEN_DEPTH = 64
 def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call ``fn(*args, **kwargs)``, keeping only its inputs until backward runs it again.
 
-    It must compute the same both times; ``is_recomputing()`` tells the runs apart. Our random draws are replayed, and tensors that it reads from
-    closures, attributes or globals are held, and refilled if they are released meanwhile.
+    It must compute the same both times; ``is_recomputing()`` tells the runs apart. Our random draws
+    are replayed, and tensors that it reads from closures, attributes or globals are held, and
+    refilled if they are released meanwhile.
     """
     if not callable(fn):
         raise TypeError(f"recompute() needs a function, not {type(fn).__name__}")

@@ -48,7 +48,9 @@ class Queue(po.Object, native="jobqueue.Queue"):
         deadline = time.monotonic() + timeout
         while True:  # in short waits, between which Python can handle Ctrl-C
             left = max(0.0, deadline - time.monotonic())
-            job: Job | None = from_cdata(lib.queue_take(borrow_cdata(self), min(left, 0.1)), steal=True)
+            job: Job | None = from_cdata(
+                lib.queue_take(borrow_cdata(self), min(left, 0.1)), steal=True
+            )
             if job is not None:
                 return job
             if not left:
