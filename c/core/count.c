@@ -5,13 +5,14 @@
  * the wrapper can cross 1->2, so the wrapper is alive for the moment that the pin is late. */
 #include "core.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 _Atomic bool pobj_sealed;
 
 void pobj_fatal(const char *what, const pobj_object *object)
 {
-    fprintf(stderr, "pyobjpreserve: %s (object %p)\n", what, (const void *)object);
+    fprintf(stderr, "pyobjpreserve: %s (object 0x%" PRIxPTR ")\n", what, (uintptr_t)object);
     abort();
 }
 

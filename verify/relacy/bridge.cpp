@@ -189,6 +189,7 @@ template <class T, class Change> T modify(volatile T *address, int how, Change c
     {                                                                                              \
         return swap_if(at, expected, value, how, otherwise);                                       \
     }
+// clang-format off
 #define ATOMICS_OF(bits)                                                                           \
     uint##bits##_t __tsan_atomic##bits##_load(const volatile uint##bits##_t *at, int how)          \
     {                                                                                              \
@@ -201,8 +202,10 @@ template <class T, class Change> T modify(volatile T *address, int how, Change c
     MODIFY(bits, exchange, value)                                                                  \
     MODIFY(bits, fetch_add, old + value)                                                           \
     MODIFY(bits, fetch_sub, old - value)                                                           \
-    MODIFY(bits, fetch_or, old | value) MODIFY(bits, fetch_and, old &value) SWAP_IF(bits, weak)    \
-        SWAP_IF(bits, strong)
+    MODIFY(bits, fetch_or, old | value)                                                            \
+    MODIFY(bits, fetch_and, old & value)                                                           \
+    SWAP_IF(bits, weak)                                                                            \
+    SWAP_IF(bits, strong)
 #define PLAIN(bytes)                                                                               \
     void __tsan_read##bytes(void *at) { access(at, false); }                                       \
     void __tsan_write##bytes(void *at) { access(at, true); }
@@ -214,7 +217,8 @@ ATOMICS_OF(32)
 ATOMICS_OF(64)
 PLAIN(1) PLAIN(2) PLAIN(4) PLAIN(8) PLAIN(16)
 
-    void __tsan_read_range(char *at, size_t size)
+void __tsan_read_range(char *at, size_t size)
+// clang-format on
 {
     for (size_t i = 0; i < size; i += 4)
         access(at + i, false);
