@@ -29,6 +29,7 @@ def layer(forward, backward=None, name="Custom"):
     methods = {k: staticmethod(f) for k, f in methods.items() if f}
     cls = type(name, (pt.PyLayer,), methods)
     undo.extend(functools.partial(delattr, cls, method) for method in methods)
+    undo.append(functools.partial(setattr, cls._backward_function, "_known_parameters", None))
     return cls
 
 

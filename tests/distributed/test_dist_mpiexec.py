@@ -55,7 +55,7 @@ def python(ranks, *arguments, **variables):
 @needs_mpi
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_the_same_tests_pass_under_mpiexec(ranks, only_in_the_plain_run, tmp_path):
-    options = ["-qx", "--tb=short", "-pno:cacheprovider", "-omarkers=iterations"]
+    options = ["-qx", "--tb=short", "-pno:cacheprovider", "-omarkers=iterations\nthread_unsafe"]
     job = python(ranks, "-c", PYTEST_IN_OWN_FOLDER, tmp_path, *options, *SHARED)
     assert job.returncode == 0 and job.stdout.count(" passed") == ranks, job.stdout + job.stderr
 

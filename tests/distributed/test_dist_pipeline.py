@@ -142,7 +142,8 @@ def test_a_stage_never_gets_far_ahead(size, trains):
 
     @on_ranks(size)
     def _():
-        w, rank, made = pt.to_tensor(1.0, stop_gradient=not trains), dist.get_rank(), []
+        rank, made = dist.get_rank(), []
+        w = pt.to_tensor(1.0, stop_gradient=not trains and rank < size - 1)
 
         def stage(x):
             made.append(None)
@@ -208,7 +209,7 @@ def test_two_pipelines_with_stages_that_are_sharded():
 def test_an_error_names_its_stage_and_micro_batch(size):
     def run():
         calls = iter(range(3))
-        stages = [pt.tanh] * size
+        stages = [lambda x: x * pt.to_tensor(1.0, stop_gradient=False)] * size
         stages[1] = lambda x: x * (1 / (2 - next(calls)))
         dist.Pipeline(stages, pt.sum).forward_backward(INPUTS)
 
