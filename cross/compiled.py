@@ -22,6 +22,7 @@ from .tools import (
     require,
     run,
     sources,
+    wheels_for,
 )
 
 OWN_HEADERS, NUMPY_HEADERS = Path(sysconfig.get_path("include")), Path(numpy.get_include())
@@ -45,8 +46,14 @@ def _zig(target: str) -> list[str | Path]:
 def macos(_: Sequence[str]) -> None:
     """macOS on Arm: compiled and linked with zig."""
     headers = conda_python("osx-arm64") / "include/python3.14t"
-    lookup = ["-undefined", "dynamic_lookup"]
-    toolchain = Toolchain(_zig("aarch64-macos"), headers, NUMPY_HEADERS, libraries=lookup)
+    site = WORK / "osx-arm64" / "packages"
+    pip_install(site, *wheels_for("macosx_14_0_arm64"), "numpy")
+    toolchain = Toolchain(
+        _zig("aarch64-macos"),
+        headers,
+        site / "numpy/_core/include",
+        libraries=["-undefined", "dynamic_lookup"],
+    )
     toolchain.build_package(copy_of_project("osx-arm64"))
 
 

@@ -15,6 +15,7 @@ from .tools import (
     require,
     run,
     sources,
+    wheels_for,
 )
 
 TESTS = ("tests/runtime", "tests/tensor", "tests/autograd", "tests/bindings")
@@ -28,10 +29,6 @@ def _pytest(arguments: Sequence[str]) -> list[str]:
     return ["-m", "pytest", "-q", "-rs", *plugin, *patience, *(arguments or TESTS)]
 
 
-def _wheels_for(platform: str) -> list[str]:
-    return ["--platform", platform, "--python-version", "3.14", "--abi", "cp314t", *PACKAGES]
-
-
 def aarch64(arguments: Sequence[str]) -> None:
     """Linux on Arm: built with gcc, tested under qemu."""
     packages = "gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user"
@@ -39,7 +36,7 @@ def aarch64(arguments: Sequence[str]) -> None:
     prefix, tree = conda_python("linux-aarch64"), copy_of_project("linux-aarch64")
     site = prefix / "lib/python3.14t/site-packages"
     older = ["--platform", "manylinux2014_aarch64"]
-    pip_install(site, *older, *_wheels_for("manylinux_2_28_aarch64"))
+    pip_install(site, *older, *wheels_for("manylinux_2_28_aarch64"), *PACKAGES)
     toolchain = Toolchain([compiler], prefix / "include/python3.14t", site / "numpy/_core/include")
     toolchain.build_package(tree, "-flto=auto")
     # Tests start interpreters, and the kernel knows only how to start this script.
@@ -61,7 +58,7 @@ def windows(arguments: Sequence[str]) -> None:
     compiler, wine = require("x86_64-w64-mingw32-gcc", packages), require("wine", packages)
     prefix, tree = conda_python("win-64"), copy_of_project("win-64")
     site = prefix / "Lib/site-packages"
-    pip_install(site, *_wheels_for("win_amd64"), "colorama")
+    pip_install(site, *wheels_for("win_amd64"), *PACKAGES, "colorama")
     # Wine's WMI never answers Python's platform module.
     (site / "wine.pth").write_text("import sys; sys.modules['_wmi'] = None\n", encoding="utf-8")
     toolchain = Toolchain(

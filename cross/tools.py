@@ -41,6 +41,11 @@ def pip_install(folder: Path, *arguments: str) -> None:
         done.write_text(repr(arguments), encoding="utf-8")
 
 
+def wheels_for(platform: str) -> list[str]:
+    """The options with which pip takes another platform's wheels for 3.14t."""
+    return ["--platform", platform, "--python-version", "3.14", "--abi", "cp314t"]
+
+
 def conda_python(platform: str) -> Path:
     """The prefix of conda-forge's free-threaded Python 3.14 for a platform."""
     prefix = WORK / platform / "python"

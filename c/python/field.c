@@ -60,7 +60,7 @@ static POBJ_HOT PyObject *field_get(PyObject *self, PyObject *instance, PyObject
         PyObject *value = read_field(owner, (pobj_field *)((char *)owner + field->offset));
         return field->flags & POBJ_BOXED ? unbox(value) : value;
     }
-    pobj_field copy;
+    pobj_field copy = {0};
     pobj_lock_take(&owner->lock);
     PyObject *value = peek_field(pobj_keyed_find(owner, field->key), &copy);
     pobj_lock_drop(&owner->lock);

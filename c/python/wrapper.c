@@ -131,7 +131,7 @@ PyObject *peek_field(const pobj_field *field, pobj_field *copy)
 
 PyObject *read_field(pobj_object *owner, pobj_field *field)
 {
-    pobj_field copy;
+    pobj_field copy = {0};
     pobj_lock_take(&owner->lock);
     PyObject *value = peek_field(field, &copy);
     pobj_lock_drop(&owner->lock);
