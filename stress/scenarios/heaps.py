@@ -1,6 +1,5 @@
 """Cycle collection beside a large live heap."""
 
-import collections
 import threading
 from typing import Any
 
@@ -25,7 +24,7 @@ def check_whole(first: Any) -> None:
 def g6_large_heap(run: Run) -> None:
     """Automatic collections keep up with garbage, old and new, while other threads poll it."""
     live = [ring() for _ in range(100 * run.iterations)]
-    polled: collections.deque[po.WeakRef[Any]] = collections.deque(maxlen=500)
+    polled = [po.WeakRef(live[0])] * 500
     watcher, finished, pause = CNode(), [], threading.Event()
 
     def work(index: int) -> None:
@@ -34,7 +33,7 @@ def g6_large_heap(run: Run) -> None:
             for step in range(50 * run.iterations):
                 first = ring()
                 if step % 10 == 0:
-                    polled.append(po.WeakRef(first))
+                    polled[chance.randrange(len(polled))] = po.WeakRef(first)
                     watcher.back = first
                     check_whole(live[slot := chance.randrange(len(live))])
                     live[slot] = first
@@ -43,7 +42,7 @@ def g6_large_heap(run: Run) -> None:
 
     def poll() -> None:
         while len(finished) < run.threads:
-            for ref in polled.copy():
+            for ref in polled:
                 check_whole(ref.lock())
             pause.wait(0.005)
 
