@@ -16,17 +16,18 @@ SELECTION = "not fork_while_native_threads"
 LEFT_BEHIND = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 
-def runtime_library() -> str:
-    path = execute([*compiler(), "-print-file-name=libasan.so"], ROOT).output.strip()
+def runtime_library(name: str) -> str:
+    path = execute([*compiler(), f"-print-file-name={name}"], ROOT).output.strip()
     if not Path(path).is_file():
-        raise Failed("no libasan.so to preload: use gcc, and install it (apt install libasan8)")
+        raise Failed(f"no {name} to preload: use gcc, and install g++ and libasan8")
     return path
 
 
 def environment() -> dict[str, str]:
     return {
         **BUILD_FLAGS,  # for the extensions that tests compile
-        "LD_PRELOAD": runtime_library(),
+        # The sanitizer can only follow C++ exceptions if their library is there when it starts.
+        "LD_PRELOAD": " ".join(map(runtime_library, ["libasan.so", "libstdc++.so"])),
         # The interpreter leaks at exit by design. Reports go to files, where neither pytest's
         # capture nor a test that expects its subprocess to fail can lose them.
         "ASAN_OPTIONS": f"detect_leaks=0:allocator_may_return_null=1:log_path='{FOLDER}/report'",
