@@ -95,8 +95,9 @@ static int take(PyObject *wrapper, handle *self, PyObject *kind, PyObject *point
         atomic_store(&self->state, 0);
     }
     if (rival)
-        PyErr_Format(PyExc_ValueError, "a live %s has the pointer %p already: use find() or of()",
-                     Py_TYPE(rival)->tp_name, (void *)address);
+        PyErr_Format(PyExc_ValueError,
+                     "a live %s has the pointer 0x%zx already: use find() or of()",
+                     Py_TYPE(rival)->tp_name, (size_t)address);
     Py_XDECREF(rival);
     handle_end_use(owner);
     return -1;

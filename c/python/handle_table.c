@@ -128,10 +128,11 @@ int table_enter(handle *self, PyObject **rival)
     if (result == NO_MEMORY)
         PyErr_NoMemory();
     if (result == STILL_OWNED)
-        PyErr_Format(PyExc_ValueError,
-                     "the pointer %p belongs to a closed handle, which will free it when its last "
-                     "borrow ends",
-                     (void *)self->address);
+        PyErr_Format(
+            PyExc_ValueError,
+            "the pointer 0x%zx belongs to a closed handle, which will free it when its last "
+            "borrow ends",
+            (size_t)self->address);
     return result == ENTERED ? 1 : result == TAKEN ? 0 : -1;
 }
 
