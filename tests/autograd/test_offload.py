@@ -204,6 +204,7 @@ assert 0 < steps < 9 and pt.grad(y, x)[0].tolist() == pt.grad(plain, x)[0].tolis
 
 @pytest.mark.thread_unsafe(reason="starts a subprocess")
 @pytest.mark.iterations(1)
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no limit on file size to set")
 def test_a_full_disk_loses_nothing(root):
     command = [sys.executable, "-W", "error", "-c", FULL_DISK, str(root)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -240,6 +241,7 @@ assert pt.grad(y, x)[0].tolist() == pt.grad(chain(x * 2, 4), x)[0].tolist()
 
 @pytest.mark.thread_unsafe(reason="starts a subprocess")
 @pytest.mark.iterations(1)
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork() here")
 def test_a_forked_child_does_not_write_to_its_parents_files(root):
     command = [sys.executable, "-c", FORK, str(root)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
