@@ -13,13 +13,13 @@ from .checks import Check, Failed
 
 ROW = "{:<44} {:<6} {:>7}  {}"
 # The longest first, so that the short ones fill the other cores.
-PARTS: dict[str, Callable[[int], list[Check]]] = {
-    "python": lambda _: suite.checks(),
+PARTS: dict[str, Callable[[argparse.Namespace], list[Check]]] = {
+    "python": lambda options: suite.checks(options.tests),
     "model": lambda _: model.checks(),
-    "relacy": lambda iterations: orderings.checks(iterations // 2 + 1),
-    "tsan": lambda iterations: sanitizers.checks("tsan", iterations),
-    "asan": lambda iterations: sanitizers.checks("asan", iterations),
-    "ubsan": lambda iterations: sanitizers.checks("ubsan", iterations),
+    "relacy": lambda options: orderings.checks(options.iterations // 2 + 1),
+    "tsan": lambda options: sanitizers.checks("tsan", options.iterations),
+    "asan": lambda options: sanitizers.checks("asan", options.iterations),
+    "ubsan": lambda options: sanitizers.checks("ubsan", options.iterations),
 }
 
 
@@ -63,6 +63,7 @@ def parse() -> argparse.Namespace:
         default=20_000,
         help="for each C program; half as many schedules under Relacy (default: 20000)",
     )
+    add("--tests", nargs="+", default=[], metavar="PATH", help="for python (default: all)")
     add("--jobs", type=int, default=os.process_cpu_count() or 1, help="default: one for each CPU")
     options = parser.parse_args()
     if min(options.iterations, options.jobs) <= 0:
@@ -76,7 +77,7 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options, began = parse(), time.monotonic()
     parts = [part for name, part in PARTS.items() if name in options.parts or not options.parts]
-    checks = [check for part in parts for check in part(options.iterations)]
+    checks = [check for part in parts for check in part(options)]
     total = sum(1 + len(check.then) for check in checks)
     print(ROW.format("check", "result", "seconds", "").rstrip())
     passed, stories = 0, []

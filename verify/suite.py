@@ -4,6 +4,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from .checks import ROOT, WORK, Check, Failed, build, compiler, execute, fresh_folder
@@ -51,11 +52,12 @@ def build_copy() -> str:
     return ""
 
 
-def run_tests() -> str:
+def run_tests(paths: Sequence[str]) -> str:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", SELECTION]
     # A folder of its own: two pytests that exit together race to clean up the default one.
     with tempfile.TemporaryDirectory() as scratch:
-        run = execute([*command, f"--basetemp={scratch}"], FOLDER, environment(), timeout=1200)
+        command += [f"--basetemp={scratch}", *paths]
+        run = execute(command, FOLDER, environment(), timeout=1200)
     reports = "".join(path.read_text(errors="replace") for path in sorted(FOLDER.glob("report.*")))
     if "ERROR: AddressSanitizer" in reports:
         raise Failed("AddressSanitizer made a report", f"{reports}\n{run.story}")
@@ -65,5 +67,6 @@ def run_tests() -> str:
     return summary
 
 
-def checks() -> list[Check]:
-    return [Check("python (build)", build_copy, [Check("python tests under asan", run_tests)])]
+def checks(paths: Sequence[str]) -> list[Check]:
+    tests = Check("python tests under asan", lambda: run_tests(paths))
+    return [Check("python (build)", build_copy, [tests])]
