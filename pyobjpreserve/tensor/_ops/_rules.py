@@ -173,7 +173,8 @@ ADD = _op("add", "x y", np.add, "``x + y``.", linear=True, x=_same, y=_same)
 SUBTRACT = _op("subtract", "x y", np.subtract, "``x - y``.", linear=True, x=_same, y=_negated)
 # A product is not linear here: the other positions' zeros would turn an infinite factor into NaN.
 MULTIPLY = _op("multiply", "x y", np.multiply, "``x * y``.",
-               x=lambda g, y, spare: _times(g, y, spare), y=lambda g, x, spare: _times(g, x, spare))
+               x=lambda g, y, spare: g * y if spare is None else np.multiply(g, y, spare),
+               y=lambda g, x, spare: g * x if spare is None else np.multiply(g, x, spare))
 DIVIDE = _op("divide", "x y", np.divide, "``x / y``.",
              x=lambda g, y, spare: _over(g, y, spare), y=_divisor)
 POWER = _op("pow", "x y", _kernels.power, "``x ** y``.", ufunc=np.power,
