@@ -17,7 +17,10 @@ import pyobjpreserve.tensor as pt
 from pyobjpreserve.testing import race
 
 SIZE = 8000  # bytes in each activation
-needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="reads /proc")
+WINDOWS = sys.platform == "win32"
+sees_files = pytest.mark.skipif(
+    not (WINDOWS or os.path.isdir("/proc/self/fd")), reason="it finds files without names in /proc"
+)
 
 
 @pytest.fixture
@@ -26,7 +29,9 @@ def root(tmp_path):
 
 
 def files_in(directory):
-    """The files have no names, so this looks at the open descriptors."""
+    """Only on Windows do the files have names, so elsewhere this looks at the open descriptors."""
+    if WINDOWS:
+        return [entry.stat() for entry in Path(directory).iterdir()]
     found = []
     for entry in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
@@ -69,7 +74,7 @@ def test_the_budget_holds_with_room_for_the_next_and_the_newest_stay(root, budge
     assert x.grad.tolist() == slope(12)
 
 
-@needs_proc
+@sees_files
 def test_parameters_and_held_tensors_stay(root):
     directory, w = tempfile.mkdtemp(dir=root), parameter()
     held = w * 2
@@ -80,7 +85,7 @@ def test_parameters_and_held_tensors_stay(root):
     close(w.grad, 4 * w.numpy() + 2 * w.numpy()[::-1])
 
 
-@needs_proc
+@sees_files
 @pytest.mark.parametrize("end", ["backward", "drop"])
 def test_files_are_private_and_go_with_their_tensors(root, end):
     directory = tempfile.mkdtemp(dir=root)
@@ -89,8 +94,9 @@ def test_files_are_private_and_go_with_their_tensors(root, end):
         loss = chain(parameter(), 5)
     files = files_in(directory)
     assert [file.st_size for file in files] == [SIZE] * 5
-    assert {(stat.S_IMODE(file.st_mode), file.st_nlink) for file in files} == {(0o600, 0)}
-    assert os.listdir(directory) == []
+    if not WINDOWS:
+        assert {(stat.S_IMODE(file.st_mode), file.st_nlink) for file in files} == {(0o600, 0)}
+        assert os.listdir(directory) == []
     if end == "backward":
         loss.backward()
     else:
@@ -98,7 +104,7 @@ def test_files_are_private_and_go_with_their_tensors(root, end):
     assert files_in(directory) == []
 
 
-@needs_proc
+@sees_files
 @pytest.mark.iterations(1)
 def test_many_tensors_share_few_descriptors(root):
     directory, x = tempfile.mkdtemp(dir=root), leaf(0.5)
@@ -109,7 +115,7 @@ def test_many_tensors_share_few_descriptors(root):
     assert pt.grad(loss, x)[0].item() == pt.grad(chain(x, 500), x)[0].item()
 
 
-@needs_proc
+@sees_files
 def test_a_storage_that_several_nodes_save_is_written_once(root):
     def model(x):
         h = pt.exp(x)
@@ -171,6 +177,7 @@ def test_bad_arguments(root):
         pytest.fail("the block was entered")
 
 
+@pytest.mark.skipif(WINDOWS, reason="a directory with open files cannot be removed")
 def test_a_directory_that_vanishes_loses_nothing(root):
     directory, x = tempfile.mkdtemp(dir=root), parameter()
     with pytest.raises(OSError, match="still in memory"), pt.offload_saved(directory, 0):
@@ -204,7 +211,7 @@ assert 0 < steps < 9 and pt.grad(y, x)[0].tolist() == pt.grad(plain, x)[0].tolis
 
 @pytest.mark.thread_unsafe(reason="starts a subprocess")
 @pytest.mark.iterations(1)
-@pytest.mark.skipif(sys.platform == "win32", reason="there is no limit on file size to set")
+@pytest.mark.skipif(WINDOWS, reason="there is no limit on file size to set")
 def test_a_full_disk_loses_nothing(root):
     command = [sys.executable, "-W", "error", "-c", FULL_DISK, str(root)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
