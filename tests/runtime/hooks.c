@@ -25,7 +25,8 @@ void pobj_test_pause(const char *point)
 
 static PyObject *arm(PyObject *Py_UNUSED(module), PyObject *point)
 {
-    if (!(armed_point = PyUnicode_AsUTF8(Py_NewRef(point)))) /* kept for good */
+    armed_point = PyUnicode_AsUTF8(Py_NewRef(point)); /* kept for good */
+    if (!atomic_load(&armed_point))
         return NULL;
     state = ARMED;
     Py_RETURN_NONE;
