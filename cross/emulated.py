@@ -39,9 +39,11 @@ def aarch64(arguments: Sequence[str]) -> None:
     pip_install(site, *older, *wheels_for("manylinux_2_28_aarch64"), *PACKAGES)
     toolchain = Toolchain([compiler], prefix / "include/python3.14t", site / "numpy/_core/include")
     toolchain.build_package(tree, "-flto=auto")
+    # On qemu's default processor, which has SVE, plain NumPy's matrix products are wrong.
+    machine = [qemu, "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
+    start = shlex.join([*machine, str(prefix / "bin/python3.14")])
     # Tests start interpreters, and the kernel knows only how to start this script.
     python = prefix / "bin" / "emulated"
-    start = shlex.join([qemu, "-L", "/usr/aarch64-linux-gnu", str(prefix / "bin/python3.14")])
     python.write_text(f'#!/bin/sh\nPYTHONEXECUTABLE="$0" exec {start} "$@"\n', encoding="utf-8")
     python.chmod(0o755)
     no_fork = {"POBJ_NO_FORK": "qemu itself aborts in the child of a process that has threads"}

@@ -9,6 +9,11 @@ def library():
     def find(name):
         if sys.version_info < (3, 14):
             pytest.skip("cffi does not support free-threaded 3.13")
-        return ctypes.util.find_library(name) or pytest.skip(f"lib{name} is not installed")
+        path = ctypes.util.find_library(name) or pytest.skip(f"lib{name} is not installed")
+        try:
+            ctypes.CDLL(path)
+        except OSError:  # under an emulator, the search finds the host's libraries
+            pytest.skip(f"lib{name} is not installed for this processor")
+        return path
 
     return find
