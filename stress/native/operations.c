@@ -14,7 +14,7 @@ typedef struct {
     pobj_object head;
     pobj_field fields[3];
     volatile int state;
-    intptr_t destroyed_at;
+    intptr_t destroyed_at, last_left;
 } node;
 
 static const pobj_type *node_type;
@@ -33,10 +33,16 @@ static void node_destroy(pobj_object *self)
         abort(); /* destroyed twice */
     ((node *)self)->state = 0;
     ((node *)self)->destroyed_at = ++nodes_destroyed;
+    pobj_object *left = pobj_field_load(self, &((node *)self)->fields[LEFT]);
+    ((node *)self)->last_left = (intptr_t)left;
+    pobj_release(left);
 }
 
 /* Given a weak reference: how many nodes had been destroyed when this one was. */
 static intptr_t destroyed_at(pobj_object *self) { return ((node *)self)->destroyed_at; }
+
+/* Given a weak reference: what its destructor found in the left field. */
+static intptr_t last_left(pobj_object *self) { return ((node *)self)->last_left; }
 
 const pobj_type *declare_node(void)
 {
@@ -226,6 +232,7 @@ static pobj_object *step(pobj_object *from)
     X(use_after_exit, (last_owned = a, last_weak = b, atexit(use_after_exit)))                     \
     X(step, step(a))                                                                               \
     X(destroyed_at, destroyed_at(a))                                                               \
+    X(last_left, last_left(a))                                                                     \
     X(consume, consume(a))                                                                         \
     X(shuffle, shuffle(a))                                                                         \
     X(load_and_walk, walk(load(a, n), x[2].number))                                                \

@@ -264,9 +264,10 @@ def autograd_handover(run: Run) -> None:
             h = leaf(number) * w
             y = Product.apply(h, w)
             loss = pt.recompute(pt.multiply, y, w)
-            h.number = number  # type: ignore[attr-defined]
+            h.number, h.loss = number, loss  # type: ignore[attr-defined]
             y.grad_fn.cycle = loss  # only the collector can free this graph
-            made.put((number, weakref.ref(h), weakref.ref(y), unwrap(loss)))  # held by C
+            # C holds it all by the tensor that the graph has a native edge to.
+            made.put((number, weakref.ref(loss), weakref.ref(y), unwrap(h)))
 
     def release() -> None:
         for job in iter(made.get, None):
@@ -275,10 +276,10 @@ def autograd_handover(run: Run) -> None:
             released.put(job)
 
     def backward() -> None:
-        for number, h, y, pointer in iter(released.get, None):
-            loss = take(pointer)
-            assert y().grad_fn.cycle is loss and h().number == number and not h().has_data
-            loss.backward()
+        for number, loss, y, pointer in iter(released.get, None):
+            h = take(pointer)
+            assert y().grad_fn.cycle is loss() is h.loss and h.number == number and not h.has_data
+            h.loss.backward()
             room.release()
 
     def collect() -> None:

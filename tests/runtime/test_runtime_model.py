@@ -156,6 +156,9 @@ class Graph:
             if not holder.destroyed or holder.order_checked or holder.kind != "node":
                 continue
             holder.order_checked = True
+            left = holder.strong.get(LEFT)
+            if left and holder not in closure([left], Model.edges):
+                assert attached.last_left(holder.pointer) == left.pointer
             for held in closure(holder.edges(), Model.edges):
                 on_one_cycle = holder in closure([held], Model.edges)
                 if held.destroyed and held.kind == "node" and not on_one_cycle:

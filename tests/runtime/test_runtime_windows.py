@@ -206,8 +206,8 @@ def test_g4_a_scan_drops_no_python_reference_under_a_spin_lock(point):
     hooks=True, env={"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 )
 def test_g5_objects_die_without_waiting_while_a_collection_walks_their_list():
-    pointers = [attached.node_new() for _ in range(1000)]
     kept = ring()
+    pointers = [attached.node_new() for _ in range(1000)]  # the walk begins at the newest
     collection = Paused("mirror: found an object", gc.collect)
     for pointer in pointers:
         foreign.release(pointer)
@@ -225,8 +225,14 @@ def retain(first):
     return first, lambda: foreign.retain(pointer) or pointer
 
 
+def lingering(holder):
+    """Once dropped, it is garbage that still shows the collector its edges."""
+    holder.itself = holder
+    return holder
+
+
 def holder_of(first):
-    holder = CNode()
+    holder = lingering(CNode())
     holder.left = first
     return holder, borrow(holder)
 
@@ -242,12 +248,12 @@ def field_exchange(first):
 
 
 def list_get(first):
-    pointer = borrow(items := po.RefList([first]))
+    pointer = borrow(items := lingering(po.RefList([first])))
     return items, lambda: foreign.list_get(pointer, 0)
 
 
 def list_pop(first):
-    pointer = borrow(items := po.RefList([first]))
+    pointer = borrow(items := lingering(po.RefList([first])))
     return items, lambda: foreign.list_pop(pointer, 0)
 
 
@@ -262,7 +268,7 @@ def store(first):
 
 
 def first_wrap(first):
-    holder, middle = CNode(), attached.node_new()
+    holder, middle = lingering(CNode()), attached.node_new()
     attached.store(middle, LEFT, borrow(first))
     attached.store(borrow(holder), LEFT, middle)
     attached.release(middle)
@@ -303,7 +309,7 @@ def test_g6_a_counted_edge_that_is_removed_does_not_hide_an_unseen_owner(removal
     """The count then matches the edges by coincidence, and only the touch tells."""
     unseen = unwrap(ring())
     if removal.startswith("list"):
-        held = [po.RefList([wrap(unseen)])]
+        held = [lingering(po.RefList([wrap(unseen)]))]
         arguments = (0, attached.node_new())
     else:
         held = [holder_of(wrap(unseen))[0]]
