@@ -9,7 +9,8 @@ import pyobjpreserve as po
 
 @pytest.mark.thread_unsafe(reason="drives the collector")
 @pytest.mark.parametrize("bodies_first", [False, True])
-def test_in_garbage_a_space_is_freed_before_its_bodies(library, bodies_first):
+@pytest.mark.parametrize("holder", [list, po.RefList])
+def test_in_garbage_a_space_is_freed_before_its_bodies(library, bodies_first, holder):
     path, order = library("chipmunk"), []
     ffi = pytest.importorskip("cffi").FFI()
     ffi.cdef("void *cpSpaceNew(void); void cpSpaceFree(void *); void cpBodyFree(void *);")
@@ -22,13 +23,15 @@ def test_in_garbage_a_space_is_freed_before_its_bodies(library, bodies_first):
     class Body(po.Handle, free=lambda p: (order.append("body"), lib.cpBodyFree(p))):
         pass
 
+    world = holder()
     space = None if bodies_first else Space(lib.cpSpaceNew())
     bodies = po.RefSet(Body(lib.cpBodyNew(1, 1)) for _ in range(50))
     space = space or Space(lib.cpSpaceNew())
     space.bodies = bodies
+    world.append(space)
     for body in bodies:
         lib.cpSpaceAddBody(space.pointer, body.pointer)
-        body.space = space  # which makes it all cyclic garbage
-    del space, bodies, body
+        body.world = world  # which makes it all cyclic garbage
+    del world, space, bodies, body
     gc.collect()
     assert order == ["space"] + ["body"] * 50

@@ -1,9 +1,12 @@
 import pickle
+import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 import pyobjpreserve.tensor as pt
+from pyobjpreserve.tensor._ops import _random
 from pyobjpreserve.testing import race
 
 
@@ -119,17 +122,30 @@ def test_a_list_that_contains_itself_is_refused():
             pt.to_tensor(loop)
 
 
-def draws(seed):
+def draws(seed, once_seeded=lambda: None):
     pt.seed(seed)
+    once_seeded()
     return [pt.randn([3]).tolist(), pt.rand([3]).tolist(), pt.dropout(pt.ones([16])).tolist()]
 
 
 def test_a_seed_repeats_its_draws_whatever_other_threads_draw():
-    first, again, other = race(lambda: draws(5), lambda: draws(5), lambda: draws(6), rounds=20)
+    wait = threading.Barrier(3, timeout=30).wait
+    first, again, other = race(*[partial(draws, seed, wait) for seed in (5, 5, 6)], rounds=20)
     assert first == again == draws(5) != other
 
 
-def test_threads_without_a_seed_get_distinct_streams():
+@pytest.mark.thread_unsafe(reason="replaces the streams of every thread")
+def test_threads_without_a_seed_get_distinct_streams(monkeypatch):
+    together = threading.Barrier(8)
+
+    class Takers(dict):
+        def __len__(self):
+            length = super().__len__()
+            together.wait(30)  # all of them have now chosen the same number
+            return length
+
+    monkeypatch.setattr(_random, "_family", _random._Family(None))
+    _random._family._takers = Takers()
     results = race(*[lambda: tuple(pt.randn([4], "float64").tolist())] * 8)
     assert len(set(results)) == 8
 
