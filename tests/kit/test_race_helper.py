@@ -1,14 +1,14 @@
 """testing.race."""
 
+import contextlib
 import dataclasses
 import os
+import sys
 import threading
 import time
-import weakref
 
 import pytest
 
-import pyobjpreserve as po
 from pyobjpreserve.testing import race
 
 
@@ -69,18 +69,17 @@ def test_an_error_that_takes_no_note_is_still_raised():
         race(fail, lambda: None, rounds=2)
 
 
-@pytest.mark.thread_unsafe(reason="another thread's collection would delay the free")
 def test_a_failed_race_keeps_nothing():
-    seen = []
+    """A reference to the exception would be a cycle through its traceback, holding every local."""
+    error = KeyError()
 
     def fail():
-        obj = po.Object()
-        seen.append(weakref.ref(obj))
-        raise KeyError
+        raise error
 
-    with pytest.raises(KeyError):
+    before = sys.getrefcount(error)
+    with contextlib.suppress(KeyError):
         race(fail)
-    assert seen[0]() is None
+    assert error.__traceback__ and sys.getrefcount(error) == before
 
 
 def test_the_watchdog_shows_where_a_thread_is_stuck(capsys):

@@ -221,7 +221,9 @@ def test_threads_that_race_to_create_get_one_handle():
     Thing, freed = family()
     first, second = race(*[lambda: [Thing.of(address) for address in range(1, 3001)]] * 2)
     assert all(a is b for a, b in zip(first, second, strict=True)) and not freed
-    del first, second
+    # Dropped, the lists could wait for a new thread that has been given their creator's id.
+    first.clear()
+    second.clear()
     assert sorted(freed) == list(range(1, 3001))
 
 

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import weakref
 
@@ -395,9 +396,10 @@ def test_g6_a_thread_that_moves_along_a_cycle_while_counts_are_read_is_seen():
     """The collector reads where it is going before the move, and where it was after the move."""
     first = ring()
     second, pointer, given_up = first.left, unwrap(first), []
+    held_by_the_mirror = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 1
 
     def gives_up_its_pin(wrapper):
-        return any(each is wrapper for each in gc.get_referents(wrapper))
+        return sum(each is wrapper for each in gc.get_referents(wrapper)) > held_by_the_mirror
 
     def read_around_a_move():
         given_up.append(gives_up_its_pin(second))
