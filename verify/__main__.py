@@ -15,7 +15,7 @@ ROW = "{:<44} {:<6} {:>7}  {}"
 # The longest first, so that the short ones fill the other cores.
 PARTS: dict[str, Callable[[argparse.Namespace], list[Check]]] = {
     "python": lambda options: suite.checks(options.tests),
-    "model": lambda _: model.checks(),
+    "model": lambda options: model.checks(with_faults=not options.whole_models),
     "relacy": lambda options: orderings.checks(options.iterations // 2 + 1),
     "tsan": lambda options: sanitizers.checks("tsan", options.iterations),
     "asan": lambda options: sanitizers.checks("asan", options.iterations),
@@ -64,6 +64,7 @@ def parse() -> argparse.Namespace:
         help="for each C program; half as many schedules under Relacy (default: 20000)",
     )
     add("--tests", nargs="+", default=[], metavar="PATH", help="for python (default: all)")
+    add("--whole-models", action="store_true", help="do not also switch off their protections")
     add("--jobs", type=int, default=os.process_cpu_count() or 1, help="default: one for each CPU")
     options = parser.parse_args()
     if min(options.iterations, options.jobs) <= 0:

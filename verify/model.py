@@ -56,12 +56,12 @@ def search_without(folder: Path, number: str, expected: str) -> str:
     return f"fault found, as it must be: {fault}"
 
 
-def checks() -> list[Check]:
+def checks(with_faults: bool) -> list[Check]:
     found = []
     for model in sorted(MODELS.glob("*.pml")):
         folder, title = WORK / f"model-{model.stem}", f"model {model.stem}"
         searches = [Check(title, partial(search_whole, folder))]
-        for name, number, expected in SWITCH.findall(model.read_text()):
+        for name, number, expected in SWITCH.findall(model.read_text()) if with_faults else []:
             search = partial(search_without, folder, number, expected)
             searches.append(Check(f"{title} without {name.lower()}", search))
         found.append(Check(f"{title} (build)", partial(generate, model), searches))
