@@ -25,6 +25,7 @@ def interrupt(work: Callable[[], Any], chance: random.Random) -> None:
     hook, sys.unraisablehook = sys.unraisablehook, lambda event: swallowed.append(event.exc_type)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
 
+    # On 3.13, an interrupt at the jump of a loop escapes a try that is directly around the loop.
     def repeat() -> None:
         signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.001))
         while not swallowed:

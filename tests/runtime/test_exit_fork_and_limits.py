@@ -61,8 +61,9 @@ def test_g9_exit_frees_globals_that_are_in_a_cycle_through_a_native_edge(holder)
     else:
         sys.modules["script"] = module
         module.Node.__del__.__defaults__ = (lambda _, text: print(text.decode(), end=""),)
+    # CPython takes sys.meta_path away just before the modules.
     gc.callbacks.append(
-        lambda *_, late=sys.is_finalizing, write=os.write: late() and write(2, b"called late")
+        lambda *_, get=vars(sys).get, write=os.write: get("meta_path") or write(2, b"called late")
     )
     return "leaks"
 

@@ -130,7 +130,7 @@ def test_an_automatic_collection_that_mirrors_only_the_young_clears_nothing_old(
         first.right = ring()
         first.right.right = first
     garbage = weakref.ref(ring())
-    gc.collect(1)
+    gc.collect(0)
     assert garbage() is None
     assert all(is_whole(first) and is_whole(first.right) for first in old[:100])
 
