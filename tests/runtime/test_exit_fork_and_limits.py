@@ -63,7 +63,7 @@ def test_g9_exit_frees_globals_that_are_in_a_cycle_through_a_native_edge(holder)
         module.Node.__del__.__defaults__ = (lambda _, text: print(text.decode(), end=""),)
     # CPython takes sys.meta_path away just before the modules.
     gc.callbacks.append(
-        lambda *_, get=vars(sys).get, write=os.write: get("meta_path") or write(2, b"called late")
+        lambda *_, get=sys.__dict__.get, write=os.write: get("meta_path") or write(2, b"too late")
     )
     return "leaks"
 
