@@ -30,7 +30,12 @@ POBJ_HOT pobj_object *pobj_allocate(const pobj_type *type, size_t extra)
     if (!object)
         return NULL;
     /* Two steps, or the compiler makes a calloc of it, which skips glibc's per-thread cache. */
-    *object = (pobj_object){.word = 1 + POBJ_WEAK_ONE, .type = type, .flags = type->flags};
+    *object = (pobj_object){
+        .word = 1 + POBJ_WEAK_ONE,
+        .type = type,
+        .flags = type->flags,
+        .mirror_index = UINT32_MAX, /* or it could inherit the edges of what died at its address */
+    };
     if (size > sizeof *object)
         memset(object + 1, 0, size - sizeof *object);
     uint32_t (*tracker)(void) = atomic_load(&pobj_tracker);

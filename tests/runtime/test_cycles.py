@@ -202,3 +202,20 @@ def test_proxies_that_escape_a_collection_hold_nothing():
         gc.collect()
     proxy, _ = [each for each in escaped if type(each).__name__ == "Proxy"]
     assert gc.get_referents(proxy) == []
+
+
+@isolated()
+def test_g6_a_new_object_does_not_inherit_the_edges_of_a_holder_that_died_at_its_address():
+    keeper, holders = Node(), [Node()]
+    holders[0].child = Node()
+    holders[0].child.note = "kept"
+
+    def move_the_child_and_reuse_the_address():
+        keeper.child = holders[0].child
+        holders.clear()
+        junk = Node()
+        junk.me = junk
+
+    with once_mirrored(move_the_child_and_reuse_the_address):
+        gc.collect()
+    assert vars(keeper.child) == {"note": "kept"}
