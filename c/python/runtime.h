@@ -203,6 +203,10 @@ void verdicts_close(void);
 
 int shutdown_setup(void);
 
+/* ---- capsules.c ---- */
+
+int add_capsules(PyObject *module);
+
 /* ---- census.c ---- */
 
 extern PyMethodDef census_functions[];
