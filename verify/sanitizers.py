@@ -12,7 +12,7 @@ from .checks import ROOT, WORK, Check, Failed, Finished, build, compiler, execut
 PROGRAMS = sorted((ROOT / "verify" / "programs").glob("*.c"))
 FLAGS = (
     *("-std=gnu11", "-O1", "-g", "-fno-omit-frame-pointer", "-pthread"),
-    *("-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"),
+    *("-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all", "-DPOBJ_ASSERTIONS"),
     *(f"-I{ROOT / 'c'}", f"-I{ROOT / 'c' / 'include'}", f"-I{ROOT / 'verify' / 'harness'}"),
 )
 # These replace the caller's settings, so that nothing can be suppressed from outside.

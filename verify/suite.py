@@ -11,7 +11,7 @@ from .checks import ROOT, WORK, Check, Failed, build, compiler, execute, fresh_f
 from .sanitizers import require_runtime
 
 FOLDER = WORK / f"python-{sysconfig.get_python_version()}{sys.abiflags}"
-BUILD_FLAGS = {"CFLAGS": "-O1 -g -fno-omit-frame-pointer -fsanitize=address"}
+BUILD_FLAGS = {"CFLAGS": "-O1 -g -fno-omit-frame-pointer -fsanitize=address -DPOBJ_ASSERTIONS"}
 # A fork while other threads allocate can leave the child ASan's own allocator lock, held for ever.
 SELECTION = "not fork_while_native_threads"
 LEFT_BEHIND = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")

@@ -13,6 +13,26 @@
 
 #include <stdatomic.h>
 
+/* ---- Assertions ---- */
+
+/* Checked in the test build and wherever POBJ_ASSERTIONS is defined, as ./dev verify does.
+ * Elsewhere the condition is compiled and never evaluated. */
+#if defined(POBJ_ASSERTIONS) || defined(POBJ_TESTING)
+#define POBJ_ASSERT(condition)                                                                     \
+    ((condition) ? (void)0 : pobj_assertion_failed(#condition, __FILE__, __LINE__))
+#else
+#define POBJ_ASSERT(condition) ((void)sizeof(!(condition)))
+#endif
+
+POBJ_COLD _Noreturn void pobj_assertion_failed(const char *condition, const char *file, int line);
+
+/* How an assertion reads an atomic. It must order nothing, or it could hide a race from the tools.
+ */
+#define POBJ_PEEK(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
+/* A lock does not record its holder, so this tells only that some thread has it. */
+#define POBJ_ASSERT_LOCKED(lock) POBJ_ASSERT(POBJ_PEEK(lock) != 0)
+#define POBJ_ASSERT_ATTACHED() POBJ_ASSERT(pobj_host_attached())
+
 /* ---- The count word ---- */
 
 #define POBJ_WEAK_ONE ((uint64_t)1 << 32)

@@ -16,6 +16,12 @@ void pobj_fatal(const char *what, const pobj_object *object)
     abort();
 }
 
+void pobj_assertion_failed(const char *condition, const char *file, int line)
+{
+    fprintf(stderr, "pyobjpreserve: assertion failed at %s:%d: %s\n", file, line, condition);
+    abort();
+}
+
 static inline void check_increment(const pobj_object *object, uint64_t before)
 {
     if (POBJ_UNLIKELY(POBJ_STRONG(before) - 1 >= POBJ_STRONG_LIMIT - 1))
