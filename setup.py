@@ -39,7 +39,7 @@ def extension(name: str, folders: list[str], *include_dirs: str) -> Extension:
 
 
 extensions = [
-    extension("pyobjpreserve._runtime", ["core", "tensor", "python"]),
+    extension("pyobjpreserve._runtime", ["core", "tensor", "python", "handles"]),
     extension("pyobjpreserve.tensor._native", ["autograd"], numpy.get_include()),
 ]
 

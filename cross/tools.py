@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / ".dev" / "cross"
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
-EXTENSIONS = {"_runtime": ("core", "tensor", "python"), "tensor/_native": ("autograd",)}
+EXTENSIONS = {"_runtime": ("core", "tensor", "python", "handles"), "tensor/_native": ("autograd",)}
 _LEFT_BEHIND = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 type Command = Sequence[str | Path]

@@ -5,24 +5,7 @@ import numpy as _np
 from . import _former_modules as _former_modules
 from . import autograd
 from ._convert import is_tensor
-from ._graph import _watch as _watch
-from ._graph._anomaly import detect_anomaly
-from ._graph._engine import backward, grad
-from ._graph._gradcheck import gradcheck
-from ._graph._inplace import add_, copy_, multiply_, subtract_, zero_
-from ._graph._modes import (
-    enable_grad,
-    is_recomputing,
-    no_grad,
-    saved_tensors_hooks,
-    set_grad_enabled,
-)
-from ._graph._node import Node
-from ._layers._context import PyLayerContext
-from ._layers._pylayer import PyLayer, once_differentiable
-from ._native import is_grad_enabled
-from ._ops import _public
-from ._ops._creation import (
+from ._creation import (
     arange,
     empty,
     from_dlpack,
@@ -35,6 +18,23 @@ from ._ops._creation import (
     zeros,
     zeros_like,
 )
+from ._engine import backward, grad
+from ._gradcheck import gradcheck
+from ._graph import _watch as _watch
+from ._graph._anomaly import detect_anomaly
+from ._graph._modes import (
+    enable_grad,
+    is_recomputing,
+    no_grad,
+    saved_tensors_hooks,
+    set_grad_enabled,
+)
+from ._graph._node import Node
+from ._inplace import add_, copy_, multiply_, subtract_, zero_
+from ._layers._context import PyLayerContext
+from ._layers._pylayer import PyLayer, once_differentiable
+from ._native import is_grad_enabled
+from ._ops import _public
 from ._ops._public import *  # noqa: F403
 from ._saved._offload import offload_saved
 from ._saved._recompute import recompute

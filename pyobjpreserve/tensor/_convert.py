@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._layout import values_of
-from ._native import TensorBase, adopt, call_with_grad, constant, is_grad_enabled
+from ._native import TensorBase, adopt, call_with_grad, is_grad_enabled
+from ._nests import PYTHON_SCALARS, SEQUENCES, tensors_in, walk
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
 type Axes = int | Iterable[int] | None
 
-# Exactly these: NumPy lets them take the other operand's dtype, unlike its own scalars.
-PYTHON_SCALARS = constant(frozenset({bool, int, float, complex}))
 MAX_DIMS = 64
 _NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 
@@ -58,12 +57,12 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
         raise TypeError(f"a tensor holds bools or numbers, not {found or array.dtype}")
     if dtype is None:
         dtype = array.dtype
-        if dtype.name in _NARROWED and _is_plain_python(data, array.ndim):
+        if dtype.name in _NARROWED and _is_plain_python(data):
             dtype = _NARROWED[dtype.name]
     dtype = as_dtype(dtype)
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"complex data would lose its imaginary part as {dtype}")
-    if dtype.kind in "iu" and array.dtype.kind in "iu" and _is_plain_python(data, array.ndim):
+    if dtype.kind in "iu" and array.dtype.kind in "iu" and _is_plain_python(data):
         return np.array(data, dtype)  # refuses an integer that does not fit
     return np.array(array, dtype, order="C")
 
@@ -77,31 +76,19 @@ def _check_depth(data: Any) -> None:
     raise ValueError(f"the lists are nested more than {MAX_DIMS} deep")
 
 
-def _is_plain_python(data: Any, depth: int) -> bool:
-    if type(data) in PYTHON_SCALARS:
-        return True
-    if not isinstance(data, (list, tuple)):
-        return False
-    if depth == 1:
-        return PYTHON_SCALARS.issuperset(map(type, data))
-    return all(_is_plain_python(item, depth - 1) for item in data)
+def _is_plain_python(data: Any) -> bool:
+    return all(isinstance(item, SEQUENCES) for item in walk(data, SEQUENCES))
 
 
 def as_constant(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """Like ``as_array``, for an op's argument that is not a tensor."""
-    array = as_array(data, dtype)  # first, since it refuses endless nests
-    if _needs_gradient(data) and is_grad_enabled():
+    array = as_array(data, dtype)
+    if is_grad_enabled() and any(t.requires_grad for t in tensors_in(data, (list, tuple, deque))):
         raise TypeError(
             f"a {type(data).__name__} of tensors would lose their gradients: stack() them, or "
             "detach() them first"
         )
     return array
-
-
-def _needs_gradient(data: Any) -> bool:
-    if not isinstance(data, (list, tuple, deque)):
-        return is_tensor(data) and data.requires_grad
-    return not PYTHON_SCALARS.issuperset(map(type, data)) and any(map(_needs_gradient, data))
 
 
 def as_tensor(value: Any) -> Tensor:

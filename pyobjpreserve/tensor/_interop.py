@@ -11,14 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from . import _native, _warning
 from ._convert import as_operands, as_tensor, is_tensor
 from ._layout import whole
-from ._nests import flatten, holds_tensor, rebuild, tensors_in
+from ._nests import flatten, rebuild, tensors_in, walk
 from ._ops._table import BY_UFUNC
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
-
-# Programs rely on these to give arrays, so they give tensors only where an array would be refused.
-_ARRAYS_UNLESS_RECORDED = frozenset({np.floor, np.ceil, np.log1p})
 
 
 def _values(tensor: Tensor) -> NDArray[Any]:
@@ -44,10 +41,7 @@ def array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None = No
 def array_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """A ufunc that is one of our ops gives a recorded tensor; any other works on the values."""
     op = BY_UFUNC.get(ufunc) if method == "__call__" and not kwargs else None
-    if op is not None and (
-        ufunc not in _ARRAYS_UNLESS_RECORDED
-        or (inputs[0].requires_grad and _native.is_grad_enabled())
-    ):
+    if op is not None:
         return op(*as_operands(*inputs)) if len(inputs) == 2 else op(as_tensor(*inputs))
     if any(map(is_tensor, kwargs.get("out", ()))) or (method == "at" and is_tensor(inputs[0])):
         raise TypeError(f"numpy.{ufunc.__name__} cannot write to a tensor: use copy_()")
@@ -70,13 +64,14 @@ def array_function(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any)
 
 
 def _holds_floats(result: Any) -> bool:
-    if isinstance(result, (list, tuple)):
-        return any(map(_holds_floats, result))
-    return isinstance(result, (np.ndarray, np.generic)) and result.dtype.kind in "fc"
+    return any(
+        isinstance(item, (np.ndarray, np.generic)) and item.dtype.kind in "fc"
+        for item in walk(result)
+    )
 
 
 def _as_arrays(value: Any) -> Any:
-    nest, tensors = flatten(value, "an argument", holds_tensor, lambda _: None)
+    nest, tensors = flatten(value, "an argument")
     return rebuild(nest, [_values(tensor) for tensor in tensors])
 
 

@@ -1,32 +1,62 @@
-"""Tensors inside nested lists, tuples and dicts."""
+"""Tensors inside nested lists, tuples and dicts.
+
+``walk`` is the one function that goes down a user's containers, however deep, shared or cyclic they
+are. Whatever asks about a nest, takes it apart or copies it is a flat loop over ``walk``.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from ._convert import is_tensor
+from ._native import TensorBase, constant
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
+type Kinds = tuple[type[Any], ...]
+
 MAX_DEPTH = 64
 MAX_ITEMS = 1_000_000
+SEQUENCES: Kinds = constant((list, tuple))
+CONTAINERS: Kinds = constant((list, tuple, dict))
+# Exactly these: NumPy lets them take the other operand's dtype, unlike its own scalars.
+PYTHON_SCALARS = constant(frozenset({bool, int, float, complex}))
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Each tensor once, however deep, shared or cyclic the containers are."""
+def _items(container: Any) -> tuple[Any, ...]:
+    return tuple(container.values() if isinstance(container, dict) else container)
+
+
+def walk(value: Any, kinds: Kinds = CONTAINERS) -> Iterator[Any]:
+    """Each thing in ``value`` once, in order, with a container of ``kinds`` after its items.
+
+    Python's numbers are left out, so that a long row of them costs little.
+    """
     seen: dict[int, Any] = {}
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if not (is_tensor(item) or isinstance(item, (list, tuple, dict))) or id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if is_tensor(item):
+    path: list[tuple[Any, Iterator[Any]]] = []
+    rest = iter((value,))
+    while True:
+        for item in rest:
+            if type(item) in PYTHON_SCALARS or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if isinstance(item, kinds):
+                items = _items(item)
+                if not PYTHON_SCALARS.issuperset(map(type, items)):
+                    path.append((item, rest))
+                    rest = iter(items)
+                    break
             yield item
         else:
-            pending += list(item.values() if isinstance(item, dict) else item)[::-1]
+            if not path:
+                return
+            container, rest = path.pop()
+            yield container
+
+
+def tensors_in(value: Any, kinds: Kinds = CONTAINERS) -> Iterator[Tensor]:
+    return (cast("Tensor", item) for item in walk(value, kinds) if isinstance(item, TensorBase))
 
 
 def holds_tensor(value: Any) -> bool:
@@ -42,65 +72,85 @@ class Other(NamedTuple):
     value: Any
 
 
-# A tensor's position among the leaves, a list or tuple, or anything else.
-type Nest = int | Branch | Other
+class Place:
+    """Where a tensor was."""
+
+
+type Nest = Place | Branch | Other
+
+
+class _Part(NamedTuple):
+    """A list or tuple that has been taken apart."""
+
+    nest: Branch
+    leaves: list[Any]
+    size: int  # its items at all levels
+    depth: int
 
 
 def flatten(
-    value: Any, what: str, descend: Callable[[Any], bool], other: Callable[[Any], None]
+    value: Any, what: str, *, every_list: bool = False, other: Callable[[Any], None] | None = None
 ) -> tuple[Nest, list[Tensor]]:
-    """Take apart the lists and tuples that ``descend`` accepts; ``other`` sees what is left."""
-    leaves: list[Tensor] = []
-    extents: _Extents = {}
-    if isinstance(value, (list, tuple)):
-        _measure(value, what, descend, extents, 0)
-    return _flatten(value, extents, other, leaves), leaves
+    """Take apart the lists and tuples that hold a tensor, or all; ``other`` sees what is left."""
+    holders: set[int] = set()  # the ids of tensors, and of containers with one at any depth
+    done: dict[int, _Part | None] = {}  # by a container's id; None if it stays whole
+    kinds = SEQUENCES if every_list else CONTAINERS
+    for thing in walk(value, kinds):
+        if isinstance(thing, TensorBase):
+            holders.add(id(thing))
+        elif isinstance(thing, kinds):
+            items = _items(thing)
+            cycles = (item for item in items if isinstance(item, kinds) and id(item) not in done)
+            part = None
+            if every_list or holders.intersection(map(id, items)) or holds_tensor([*cycles]):
+                holders.add(id(thing))
+                if not isinstance(thing, dict):
+                    part = _take_apart(type(thing), items, done, what)
+            done[id(thing)] = part
+    part = done.get(id(value))
+    tensors: list[Any] = []
+    for leaf in [value] if part is None else part.leaves:
+        if isinstance(leaf, TensorBase):
+            tensors.append(leaf)
+        elif other is not None:
+            other(leaf)
+    return _leaf(value) if part is None else part.nest, tensors
 
 
-# By the id of a list or tuple: its items at all levels and its depth, or None if it stays whole.
-type _Extents = dict[int, tuple[int, int] | None]
+def _leaf(value: Any) -> Nest:
+    return Place() if isinstance(value, TensorBase) else Other(value)
 
 
-def _measure(
-    value: Sequence[Any], what: str, descend: Callable[[Any], bool], known: _Extents, level: int
-) -> tuple[int, int] | None:
-    """Visits a shared list once, so that a nest too large to take apart is refused quickly."""
-    if id(value) in known:
-        return known[id(value)]
-    if not descend(value):
-        return known.setdefault(id(value), None)
-    items, depth = len(value), 0
-    for item in value if level <= MAX_DEPTH and items <= MAX_ITEMS else ():
-        if isinstance(item, (list, tuple)) and (
-            inner := _measure(item, what, descend, known, level + 1)
-        ):
-            items, depth = items + inner[0], max(depth, inner[1] + 1)
-    if level + depth > MAX_DEPTH or items > MAX_ITEMS:
+def _take_apart(
+    kind: type[Any], items: tuple[Any, ...], done: dict[int, _Part | None], what: str
+) -> _Part:
+    size, depth = len(items), 0
+    for item in items:
+        if (part := done.get(id(item))) is not None:
+            size, depth = size + part.size, max(depth, part.depth + 1)
+        elif isinstance(item, SEQUENCES) and id(item) not in done:  # it is still being walked
+            depth = MAX_DEPTH + 1
+    if depth > MAX_DEPTH or size > MAX_ITEMS:
         raise ValueError(
             f"{what} may be nested {MAX_DEPTH} deep and hold {MAX_ITEMS:,} items, and must not "
             "contain itself"
         )
-    return known.setdefault(id(value), (items, depth))
+    whole = _Part(Branch(kind, []), [], size, depth)
+    for item in items:
+        part = done.get(id(item))
+        whole.nest.items.append(_leaf(item) if part is None else part.nest)
+        whole.leaves.extend((item,) if part is None else part.leaves)
+    return whole
 
 
-def _flatten(
-    value: Any, extents: _Extents, other: Callable[[Any], None], leaves: list[Tensor]
-) -> Nest:
-    if is_tensor(value):
-        leaves.append(value)
-        return len(leaves) - 1
-    if extents.get(id(value)) is None:
-        other(value)
-        return Other(value)
-    return Branch(type(value), [_flatten(item, extents, other, leaves) for item in value])
-
-
-def rebuild(nest: Nest, leaves: Sequence[Any]) -> Any:
-    if isinstance(nest, int):
-        return leaves[nest]
+def rebuild(nest: Nest, tensors: Iterable[Any]) -> Any:
+    """The inverse of ``flatten``, with anything in the places of the tensors."""
+    rest = iter(tensors)
+    if isinstance(nest, Place):
+        return next(rest)
     if isinstance(nest, Other):
         return nest.value
-    items = [rebuild(item, leaves) for item in nest.items]
+    items = [rebuild(item, rest) for item in nest.items]
     return nest.kind(*items) if hasattr(nest.kind, "_fields") else nest.kind(items)
 
 

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._object import Object
-from . import _interop, _pickling
+from . import _engine, _interop, _pickling
 from ._convert import as_array
-from ._graph import _engine, _hooks
+from ._graph import _hooks
 from ._layout import Layout, values_of
+from ._methods import OpMethods, operate
 from ._native import TensorBase
 from ._ops import _rules as rules
-from ._ops._methods import OpMethods, operate
 
 SERIAL_BITS = 36  # POBJ_SERIAL_BITS
 

@@ -96,8 +96,8 @@ def test_every_ufunc_gives_a_tensor_with_numpys_values(ufunc):
 
 
 @pytest.mark.parametrize("ufunc", [np.floor, np.ceil, np.log1p])
-def test_three_ufuncs_still_give_arrays_where_nothing_is_recorded(ufunc):
-    assert type(ufunc(pt.ones([2]))) is np.ndarray
+def test_a_ufunc_that_is_an_op_gives_a_tensor(ufunc):
+    assert type(ufunc(pt.ones([2]))) is pt.Tensor
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The autograd graph: its nodes, the modes it is recorded under, writes, and backward passes."""
+"""The autograd graph: its nodes, their hooks and packed tensors, and the modes of recording."""

@@ -10,8 +10,8 @@ from .. import _native
 if TYPE_CHECKING:
     import traceback
 
-    from .._saved._packing import Packed
     from .._tensor import Tensor
+    from ._packing import Packed
 
 
 class Node(_native.NodeBase, Object, native="pyobjpreserve.Node"):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from .._saved._packing import pack_saved
 from . import _anomaly, _modes
+from ._packing import pack_saved
 
 if TYPE_CHECKING:
     from .._tensor import Tensor

@@ -10,8 +10,8 @@ from .. import _nests
 from .._convert import is_tensor
 from .._graph import _modes
 from .._graph._node import Node
+from .._graph._packing import this_pass, unpack_saved
 from .._native import call_layer
-from .._saved._packing import this_pass, unpack_saved
 from . import _slots
 from ._outputs import Marks
 
@@ -25,7 +25,7 @@ def _marked(values: Any, mark: str) -> tuple[Tensor, ...]:
     def refuse(value: Any) -> None:
         raise TypeError(f"only tensors can be marked {mark}, not {type(value).__name__}")
 
-    return tuple(_nests.flatten(values, "what is marked", lambda _: True, refuse)[1])
+    return tuple(_nests.flatten(values, "what is marked", every_list=True, other=refuse)[1])
 
 
 class PyLayerContext(Node):
@@ -56,7 +56,7 @@ class PyLayerContext(Node):
             self._save_nested(tensors)
 
     def _save_nested(self, value: Any) -> None:
-        nest, leaves = _nests.flatten(value, "what is saved", lambda _: True, lambda _: None)
+        nest, leaves = _nests.flatten(value, "what is saved", every_list=True)
         self._save_flat(tuple(leaves))
         self._saved_nest, self._packed_saved = nest, None
 

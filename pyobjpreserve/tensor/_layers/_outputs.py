@@ -148,9 +148,7 @@ def attach(ctx: PyLayerContext, inputs: Sequence[Tensor], returned: Any, recordi
                 f"tensors that {name} returns in a dict get no history: return a list or a tuple"
             )
 
-    nest, tensors = _nests.flatten(
-        returned, f"{name}'s result", _nests.holds_tensor, passed_through
-    )
+    nest, tensors = _nests.flatten(returned, f"{name}'s result", other=passed_through)
     if not tensors:
         raise ValueError(
             f"{name}.forward must return a tensor, or a list or tuple with one in it, not "

@@ -12,8 +12,8 @@ from ..._notes import add_note
 from .. import _native, _nests
 from .._convert import is_tensor
 from .._graph import _anomaly, _modes
+from .._graph._packing import pack_saved
 from .._native import call_layer, call_with_grad
-from .._saved._packing import pack_saved
 from . import _outputs, _slots
 from ._context import PyLayerContext
 
@@ -145,7 +145,7 @@ def once_differentiable[F: Callable[..., Any]](backward: F) -> F:
         if not _native.is_grad_enabled():
             return returned
         ctx = next(arg for arg in args if isinstance(arg, PyLayerContext))
-        nest, results = _nests.flatten(returned, "gradients", _nests.holds_tensor, lambda _: None)
+        nest, results = _nests.flatten(returned, "gradients")
         if not results:
             return returned
         blank = _native.adopt(np.zeros(()))

@@ -116,7 +116,8 @@ def replicate_inputs(
         for place in slot.places or (0,):
             items[place] = layout.replicate(items[place])
             inputs.append(items[place])
-        nest = 0 if slot.places is None else _nests.Branch(type(given), list(range(len(items))))
+        spot = _nests.Place()
+        nest = spot if slot.places is None else _nests.Branch(type(given), [spot] * len(items))
         values[slot.key] = _nests.rebuild(nest, items)
     return tuple(values[i] for i in range(len(args))), {k: values[k] for k in kwargs}, inputs
 

@@ -1,1 +1,1 @@
-"""The built-in ops: their table of rules, their functions, and the methods of Tensor."""
+"""The built-in ops: their table of rules, and their functions."""

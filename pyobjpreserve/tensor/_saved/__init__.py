@@ -1,1 +1,1 @@
-"""What becomes of saved tensors: packing by hooks, recomputing, and offloading."""
+"""Two ways to keep fewer saved tensors in memory: recomputing, and offloading."""

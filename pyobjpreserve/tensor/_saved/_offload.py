@@ -16,9 +16,9 @@ from ..._locks import Lock, life
 from ..._object import counts
 from .. import _native
 from .._graph._modes import saved_tensors_hooks
+from .._graph._packing import ChangedInPlace, exact, this_pass
 from .._storage import Storage
 from .._tensor import Tensor
-from ._packing import ChangedInPlace, exact, this_pass
 
 _RETRIES = 8  # of each end of the storages that were in use, for each tensor saved
 _FILES_PER_DOUBLING = 16

@@ -17,14 +17,13 @@ from numpy.typing import NDArray
 
 from .. import _native, _nests
 from .._graph import _hooks, _modes
+from .._graph._packing import ChangedInPlace, Packed, exact, this_pass
 from .._ops import _random
 from .._tensor import Tensor
 from ._inputs import GUARD, FirstRun, SecondRun
-from ._packing import ChangedInPlace, Packed, exact, this_pass
 
 _PADDLE_OPTIONS = ("use_reentrant", "preserve_rng_state")  # either value is served alike
 _SAMPLES = 8
-_FROZEN_DEPTH = 64
 
 
 def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -65,7 +64,7 @@ class _Segment:
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = _modes.current()
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        self.arguments = _frozen(given, {})
+        self.arguments = _frozen(given)
         originals = given.copy()
         if state.hooks:
             self._pack_activations(given, state.hooks[-1])
@@ -134,7 +133,7 @@ class _Segment:
         unpacked = {key: value.unpack(self.name) for key, value in packed.items()}
         if self.wrote_to_packed:  # the second run would start from other values, or skip the write
             raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
-        given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments, {}).items()}
+        given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments).items()}
         saved: dict[int, tuple[Tensor, int]] = {}
         samples: list[NDArray[Any]] = []
 
@@ -201,19 +200,17 @@ def _pass_back(alias: Tensor, original: Tensor) -> None:
         original.stop_gradient = True
 
 
-def _frozen(value: Any, copies: dict[int, Any], depth: int = _FROZEN_DEPTH) -> Any:
+def _frozen(value: Any) -> Any:
     """Arrays, lists and dicts as they are now, in case the caller or the function changes them."""
-    kind = type(value)
-    if kind not in (np.ndarray, list, tuple, dict) or not depth:
-        return value
-    if id(value) in copies:
-        return copies[id(value)][1]
-    if kind is tuple:
-        result: Any = tuple(_frozen(item, copies, depth - 1) for item in value)
-    else:
-        result = value.copy("K") if kind is np.ndarray else value.copy()
-    copies[id(value)] = value, result  # before the items, which may lead back here
-    if kind in (list, dict):
-        for key in range(len(result)) if kind is list else result:
-            result[key] = _frozen(result[key], copies, depth - 1)
-    return result
+    things = list(_nests.walk(value))
+    copies = {id(thing): thing.copy() for thing in things if type(thing) in (list, dict)}
+    for thing in things:
+        if type(thing) is np.ndarray:
+            copies[id(thing)] = thing.copy("K")
+        elif type(thing) is tuple:
+            copies[id(thing)] = tuple(copies.get(id(item), item) for item in thing)
+    for copy in copies.values():
+        if type(copy) in (list, dict):
+            for key in range(len(copy)) if type(copy) is list else copy:
+                copy[key] = copies.get(id(copy[key]), copy[key])
+    return copies[id(value)]

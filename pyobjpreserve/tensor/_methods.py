@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .. import _native, _warning
-from .._convert import PYTHON_SCALARS, as_operand
-from .._graph import _inplace
-from .._layout import values_of
-from .._native import TensorBase
-from . import _contraction, _math, _shapes
-from . import _rules as rules
-from ._public import TableMethods
+from . import _inplace, _native, _warning
+from ._convert import as_operand
+from ._layout import values_of
+from ._native import TensorBase
+from ._nests import PYTHON_SCALARS
+from ._ops import _contraction, _math, _shapes
+from ._ops import _rules as rules
+from ._ops._public import TableMethods
 
 if TYPE_CHECKING:
-    from .._tensor import Tensor
+    from ._tensor import Tensor
 
 _ARRAY_LIKE = _native.constant(
     (TensorBase, np.ndarray, np.generic, list, tuple, int, float, complex)

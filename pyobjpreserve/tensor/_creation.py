@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._convert import MAX_DIMS, as_array, as_dtype, as_integers, as_tensor, dtype_or_default
-from .._native import adopt, adopt_view, tensor_at
-from .._storage import Storage
-from .._tensor import Tensor
+from ._convert import MAX_DIMS, as_array, as_dtype, as_integers, as_tensor, dtype_or_default
+from ._native import adopt, adopt_view, tensor_at
+from ._storage import Storage
+from ._tensor import Tensor
 
 type ShapeLike = int | Iterable[int]
 

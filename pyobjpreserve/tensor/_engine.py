@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._notes import add_note
-from .. import _native, _warning
-from .._convert import as_constant, is_tensor
-from .._native import Sweep, TensorBase, adopt
-from .._ops import _rules as rules
-from .._saved._packing import this_pass, unpack_saved
-from . import _anomaly, _hooks, _modes
+from .._notes import add_note
+from . import _native, _warning
+from ._convert import as_constant, is_tensor
+from ._graph import _anomaly, _hooks, _modes
+from ._graph._packing import this_pass, unpack_saved
+from ._native import Sweep, TensorBase, adopt
+from ._ops import _rules as rules
 
 if TYPE_CHECKING:
-    from .._layout import Layout
-    from .._tensor import Tensor
-    from ._node import Node
+    from ._graph._node import Node
+    from ._layout import Layout
+    from ._tensor import Tensor
 
 # For grad(): the gradient at each wanted origin, keyed by the id of its owner and its index.
 type Captured = dict[tuple[int, int], Tensor | None]

@@ -17,15 +17,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _native
-from .._convert import as_constant, as_index, as_operand, is_tensor
-from .._layout import values_of
-from .._ops import _rules as rules
-from .._saved._packing import this_pass
-from . import _changes, _hooks, _modes
+from . import _native
+from ._convert import as_constant, as_index, as_operand, is_tensor
+from ._graph import _changes, _hooks, _modes
+from ._graph._packing import this_pass
+from ._layout import values_of
+from ._ops import _rules as rules
 
 if TYPE_CHECKING:
-    from .._tensor import Tensor
+    from ._tensor import Tensor
 
 
 _SLOW_SECONDS = 1e-4

@@ -12,11 +12,11 @@ import numpy as np
 from ..._notes import add_note
 from .. import _native
 from .._convert import as_tensor, is_tensor
-from .._graph import _changes, _modes
+from . import _changes, _modes
 
 if TYPE_CHECKING:
-    from .._graph._node import Node
     from .._tensor import Tensor
+    from ._node import Node
 
 
 class ChangedInPlace(Exception):

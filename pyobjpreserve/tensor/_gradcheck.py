@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._nests import Branch, flatten, holds_tensor, rebuild, tensors_in
-from .._ops import _random
-from .._ops._creation import to_tensor
-from .._tensor import Tensor
+from ._creation import to_tensor
 from ._engine import grad
-from ._modes import enable_grad
+from ._graph._modes import enable_grad
+from ._nests import Branch, flatten, rebuild, tensors_in
+from ._ops import _random
+from ._tensor import Tensor
 
 
 def gradcheck(
@@ -31,8 +31,7 @@ def gradcheck(
     too. A mismatch raises ``RuntimeError``, or gives False if ``raise_exception`` is off.
     """
     args = [
-        flatten(arg, "an input", holds_tensor, lambda _: None)
-        for arg in ([inputs] if isinstance(inputs, Tensor) else inputs)
+        flatten(arg, "an input") for arg in ([inputs] if isinstance(inputs, Tensor) else inputs)
     ]
     points = {
         (i, j): tensor.numpy().astype(np.float64)
