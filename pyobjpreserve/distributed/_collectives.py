@@ -9,8 +9,8 @@ from typing import final
 
 import numpy as np
 
-from ..tensor import Tensor, no_grad
-from ..tensor._extend import adopt
+from ..tensor import Tensor, is_grad_enabled, no_grad
+from ..tensor._extend import adopt, warn
 from ._groups import Group, new_group
 from ._link import Array
 from ._rank import get_rank, launches, link_for, running
@@ -75,6 +75,23 @@ class _Call:
             )
         return tensor._array()
 
+    def copies(self, tensors: Sequence[Tensor]) -> None:
+        """These tensors' values go into others, and their gradients cannot follow."""
+        if is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            warn(
+                f"{self.name}() records nothing, so no gradient will flow back to what it is "
+                "given: use dtensor_from_local() and reshard(), or a PyLayer; or detach() it first"
+            )
+
+    def replaces(self, tensor: Tensor) -> None:
+        """The tensor keeps a history that is no longer true, which matters only in backward."""
+        if is_grad_enabled() and tensor.requires_grad and not tensor.is_leaf and self.link:
+            message = (
+                f"a gradient flows through a tensor that {self.name}() overwrote, as if it had "
+                "not: communicate in a PyLayer, or on a detached clone()"
+            )
+            tensor.register_hook(lambda _: warn(message))
+
     def what(self, detail: str, *arrays: Array) -> str:
         """All that the members must agree on."""
         forms = ", ".join(f"{array.dtype.name} {array.shape}" for array in arrays)
@@ -112,6 +129,8 @@ def all_reduce(
     call = _Call("all_reduce", group)
     array = call.values(tensor)
     _store(tensor, call.reduced(op, array, [array]))
+    if op is not ReduceOp.SUM:  # which passes a gradient on to each of its terms unchanged
+        call.replaces(tensor)
     return Task()
 
 
@@ -126,6 +145,7 @@ def broadcast(tensor: Tensor, src: int, group: Group | None = None, sync_op: boo
     values = call.gathered(call.what(f"src={call.members[position]}", array), given)[position]
     if call.rank != src:
         _store(tensor, values)
+        call.replaces(tensor)
     return Task()
 
 
@@ -143,6 +163,7 @@ def all_gather(
         )
     for target in tensor_list:
         _check_room("all_gather", call.values(target), array)
+    call.copies([tensor])
     # Copies, since members on threads are given the same arrays, and ours may be a target's.
     parts = [part.copy() for part in call.gathered(call.what("", array), array)]
     for target, part in zip(tensor_list, parts, strict=False):
@@ -171,6 +192,7 @@ def reduce_scatter(
     position = call.members.index(call.rank)
     own, start = parts[position], sum(part.size for part in parts[:position])
     _check_room("reduce_scatter", call.values(tensor), own)
+    call.copies(tensor_list)
     total = call.reduced(op, np.concatenate(parts, axis=None), parts)
     _store(tensor, total[start : start + own.size].reshape(own.shape))
     return Task()

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
-from ..tensor import PyLayer, Tensor, is_grad_enabled
-from ..tensor._extend import Op, adopt
+from ..tensor import Node, PyLayer, Tensor, is_grad_enabled
+from ..tensor._extend import Op, adopt, note_replicated
 from ._compute import adopt_shard, check_same_mesh, compute
 from ._link import Array
 from ._placements import PARTIAL, REPLICATE
 from ._rank import check_owner, running
-from ._shards import Spread, broadcast, move
+from ._shards import Spread, broadcast, collect, move
 
 
 class MeshLayout(Spread):
@@ -55,6 +56,21 @@ class MeshLayout(Spread):
             return draws
         check_owner(self.rank)
         return broadcast(draws, self, group)
+
+    def check_unshared(self, receivers: list[Tensor]) -> None:
+        if (link := running.link) is None:
+            return
+        for tensor in receivers:
+            if not tensor.is_dist() and (other := link.other_receiver(tensor)) is not None:
+                raise RuntimeError(
+                    f"ranks {other} and {link.rank} share the plain tensor {tensor.name}, and each "
+                    "would add the whole gradient of a distributed op to it: make it inside the "
+                    "function given to launch(), so that each rank has its own"
+                )
+
+    def long_axes(self) -> list[int]:
+        """The axes of the mesh that have more than one rank."""
+        return [axis for axis, length in enumerate(self.mesh.shape) if length > 1]
 
     def for_gradient(self) -> MeshLayout:
         """Each term of a pending sum gets the whole of the sum's gradient."""
@@ -110,19 +126,63 @@ class ReplicateReleased(Reshard):
 class ToLocal(PyLayer):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.layout = tensor._layout
+        ctx.layout, ctx.feeds_parts = tensor._layout, set()
         return tensor._alias(None, True, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return FromLocal.apply(grad, ctx.layout.for_gradient())
+        layout = ctx.layout.for_gradient()
+        if running.link is not None and layout.position is not None:
+            for axis in layout.long_axes():
+                if layout.placements[axis] == REPLICATE:
+                    is_a_part = axis in ctx.feeds_parts and ctx.layout.placements[axis] != PARTIAL
+                    _check_replicas(grad._array(), layout, axis, is_a_part)
+        return FromLocal.apply(grad, layout)
+
+
+def _check_replicas(grad: Array, layout: MeshLayout, axis: int, is_a_part: bool) -> None:
+    first, *others = collect(grad, layout, axis, "comparison of the gradients")
+    rounding = float(np.finfo(grad.dtype).eps) ** 0.5
+    margin = rounding * float(np.abs(first[np.isfinite(first)]).max(initial=0))
+    if is_a_part or not all(np.allclose(other, first, 0, margin, True) for other in others):
+        raise RuntimeError(
+            f"the replicas along axis {axis} of {layout.mesh} each have their own gradient "
+            "for local_value(), and need the sum: compute with the distributed tensor itself, "
+            "or add them up with all_reduce() in a PyLayer or a hook"
+        )
 
 
 class FromLocal(PyLayer):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, layout: MeshLayout) -> Tensor:
+        ctx.layout = layout
         return shard._alias(None, True, layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
+        layout = ctx.layout
+        whole = {axis for axis in layout.long_axes() if layout.placements[axis] == REPLICATE}
+        parts = set(layout.long_axes()) - whole
+        if whole:
+            note_replicated(layout)
+        if parts:
+            for source in _local_values_behind(ctx):
+                if source.layout.mesh == layout.mesh:
+                    source.feeds_parts |= parts
         return grad.local_value()
+
+
+def _local_values_behind(node: Node) -> Iterator[Any]:
+    """The calls of ``local_value()`` that lead to a node with no chance to communicate on the way.
+
+    Their gradients are each rank's part of a sum, even where those parts happen to be equal.
+    """
+    seen, pending = set(), [node]
+    while pending:
+        for source, _ in pending.pop().next_functions:
+            if source is not None and source not in seen and not source._grad_hooks:
+                seen.add(source)
+                if isinstance(source, ToLocal._backward_function):
+                    yield source
+                elif source._node_op is not None:
+                    pending.append(source)

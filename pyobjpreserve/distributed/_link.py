@@ -73,6 +73,10 @@ class Link(abc.ABC):
     @abc.abstractmethod
     def _any_failed(self) -> bool: ...
 
+    def other_receiver(self, tensor: Tensor) -> int | None:
+        """Note that this rank adds to the tensor's ``.grad``, or give another that does."""
+        return None  # processes share no tensor
+
     def exchange(self, group: Group, what: str, value: Any = None) -> list[Any]:
         """Check that the whole group is doing ``what``, and give each member's small value."""
         self._check_usable()

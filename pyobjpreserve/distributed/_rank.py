@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,31 @@ if TYPE_CHECKING:
 
 # Set by the launchers of MPICH and its relatives, of Open MPI, and by those that speak PMIx.
 _LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK")
-UNDER_MPI = any(name in os.environ for name in _LAUNCHER_VARIABLES)
+_CLAIM = "PYOBJPRESERVE_MPI_PROCESS"
+
+
+def _process_of_rank() -> int | None:
+    """A rank's subprocesses inherit the launcher's variables, and MPI would abort in them.
+
+    So the first process to get here leaves its id for them to find. If the rank never imports this
+    package, they can still tell under MPICH: they lack its socket to the launcher.
+    """
+    if not any(name in os.environ for name in _LAUNCHER_VARIABLES):
+        return None
+    try:
+        if "PMI_FD" in os.environ and not stat.S_ISSOCK(os.stat(int(os.environ["PMI_FD"])).st_mode):
+            return None
+    except OSError:
+        return None
+    return int(os.environ.setdefault(_CLAIM, str(os.getpid())))
+
+
+_PROCESS_OF_RANK = _process_of_rank()
+
+
+def is_mpi_rank() -> bool:
+    """Whether ``mpiexec`` started this very process."""
+    return os.getpid() == _PROCESS_OF_RANK
 
 
 class _Running(threading.local):
@@ -27,9 +52,7 @@ def mpi() -> Any:
     try:
         from mpi4py import MPI
     except ImportError as error:
-        raise ImportError(
-            "this process was started by mpiexec, which needs mpi4py: pip install mpi4py"
-        ) from error
+        raise ImportError("ranks that are MPI processes need mpi4py: pip install mpi4py") from error
     return MPI
 
 
@@ -39,7 +62,7 @@ def get_rank(group: Group | None = None) -> int:
         return group.rank
     if (link := running.link) is not None:
         return link.rank
-    return int(mpi().COMM_WORLD.rank) if UNDER_MPI else 0
+    return int(mpi().COMM_WORLD.rank) if is_mpi_rank() else 0
 
 
 def get_world_size(group: Group | None = None) -> int:
@@ -48,7 +71,7 @@ def get_world_size(group: Group | None = None) -> int:
         return group.nranks
     if (link := running.link) is not None:
         return link.size
-    return int(mpi().COMM_WORLD.size) if UNDER_MPI else 1
+    return int(mpi().COMM_WORLD.size) if is_mpi_rank() else 1
 
 
 def check_owner(rank: int) -> None:

@@ -2,38 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ._link import GRACE_SECONDS, MESSAGES, Array, Group, Link, Outcome, Parcel
 
+if TYPE_CHECKING:
+    from ..tensor import Tensor
+
+# Seconds. A signal that lands just before a wait, or on another thread, does not end that wait.
+_LONGEST_WAIT = 0.5
+
 
 class _World:
-    """What the ranks of one launch share, all under one lock."""
+    """What the ranks of one launch share.
+
+    Only ranks take the lock. The launcher never does, since a Ctrl-C could make it leave it held:
+    each of its steps is one call on a dict or a queue. A token in a queue means "look again".
+    """
 
     def __init__(self, size: int) -> None:
         self.lock = threading.Lock()
-        self.wakers = [threading.Condition(self.lock) for _ in range(size)]
-        self.launcher = threading.Condition(self.lock)
+        self.wakers: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(size)]
+        self.launcher: SimpleQueue[None] = SimpleQueue()
         # By receiver, sender and channel.
         self.boxes: defaultdict[tuple[int, int, int], deque[Any]] = defaultdict(deque)
         self.waiting: dict[int, tuple[int, int, str]] = {}
         self.outcomes: dict[int, Outcome] = {}
         self.failed = False
+        # Plain tensors that got the gradient of a distributed op, by their ids and the rank.
+        self.receivers: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
 
-    def end(self, rank: int | None, outcome: Outcome) -> None:
+    def end(self, rank: int, outcome: Outcome) -> None:
         with self.lock:
-            if rank is not None:
-                self.outcomes[rank] = outcome
-            self.failed |= outcome.error is not None
-            for waker in (*self.wakers, self.launcher):
-                waker.notify()
+            self.outcomes[rank] = outcome
+            if outcome.error is not None:
+                self.failed = True
+        self.wake_all()
+
+    def wake_all(self) -> None:
+        for waker in (*self.wakers, self.launcher):
+            waker.put(None)
 
     def deadlock(self, start: int) -> list[str] | None:
         """The waits that lead from this rank back to it, if none of them can end."""
@@ -71,6 +89,16 @@ class ThreadLink(Link):
         note, tensors = self._take(peer, MESSAGES, "a pipeline's receive")
         return note, tensors
 
+    def other_receiver(self, tensor: Tensor) -> int | None:
+        world, key = self._world, id(tensor)
+        with world.lock:
+            if (key, self.rank) not in world.receivers:
+                for rank in range(self.size):
+                    if (key, rank) in world.receivers:
+                        return rank
+                world.receivers[key, self.rank] = tensor
+        return None
+
     def _any_failed(self) -> bool:
         return self._world.failed
 
@@ -78,25 +106,26 @@ class ThreadLink(Link):
         world = self._world
         with world.lock:
             world.boxes[peer, self.rank, channel].append(item)
-            world.wakers[peer].notify()
+            if peer in world.waiting:
+                world.wakers[peer].put(None)
 
     def _take(self, peer: int, channel: int, what: str) -> Any:
         world, deadline = self._world, time.monotonic() + self.timeout
-        with world.lock:
-            box = world.boxes[self.rank, peer, channel]
-            world.waiting[self.rank] = peer, channel, what
-            try:
-                while not box:
-                    if world.failed or peer in world.outcomes:
-                        self._peer_ended(peer, what)
-                    if steps := world.deadlock(self.rank):
-                        self._give_up(RuntimeError, f"mismatched collectives: {', '.join(steps)}")
-                    if (left := deadline - time.monotonic()) <= 0:
-                        self._timed_out(f"rank {peer}", what)
-                    world.wakers[self.rank].wait(min(left, threading.TIMEOUT_MAX))
-            finally:
-                del world.waiting[self.rank]
-            return box.popleft()
+        while True:
+            with world.lock:
+                world.waiting.pop(self.rank, None)
+                if box := world.boxes[self.rank, peer, channel]:
+                    return box.popleft()
+                if world.failed or peer in world.outcomes:
+                    self._peer_ended(peer, what)
+                if (left := deadline - time.monotonic()) <= 0:
+                    self._timed_out(f"rank {peer}", what)
+                world.waiting[self.rank] = peer, channel, what
+                if steps := world.deadlock(self.rank):
+                    del world.waiting[self.rank]
+                    self._give_up(RuntimeError, f"mismatched collectives: {', '.join(steps)}")
+            with contextlib.suppress(Empty):
+                world.wakers[self.rank].get(timeout=min(left, _LONGEST_WAIT))
 
 
 def run_on_threads(run: Callable[[Link], Outcome], size: int, timeout: float) -> dict[int, Outcome]:
@@ -112,16 +141,19 @@ def run_on_threads(run: Callable[[Link], Outcome], size: int, timeout: float) ->
             thread = threading.Thread(target=main, args=(rank,), name=f"rank {rank}", daemon=True)
             thread.start()
             threads.append(thread)
-        with world.lock:
-            world.launcher.wait_for(lambda: world.failed or len(world.outcomes) == size)
-    except BaseException as error:  # an interrupt, or no more threads
-        world.end(None, Outcome(error=error))
+        while not world.failed and len(world.outcomes) < size:
+            with contextlib.suppress(Empty):
+                world.launcher.get(timeout=_LONGEST_WAIT)
+    except BaseException:  # an interrupt, or no more threads
+        world.failed = True
+        world.wake_all()
         raise
     finally:
         deadline = time.monotonic() + GRACE_SECONDS
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        with world.lock:  # an error's traceback leads here, and must not keep tensors or itself
-            outcomes, world.outcomes = world.outcomes, {}
-            world.boxes.clear()
+        # An error's traceback leads here, and must not keep tensors or itself.
+        outcomes = world.outcomes.copy()
+        world.outcomes.clear()
+        world.boxes.clear()
     return outcomes

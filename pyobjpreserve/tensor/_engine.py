@@ -15,7 +15,7 @@ from .._notes import add_note
 from . import _native, _warning
 from ._convert import as_constant, is_tensor
 from ._graph import _anomaly, _hooks, _modes
-from ._graph._packing import this_pass, unpack_saved
+from ._graph._packing import RECORDED, REPLICATED, this_pass, unpack_saved
 from ._native import Sweep, TensorBase, adopt
 from ._ops import _rules as rules
 
@@ -155,8 +155,11 @@ def _run(
 ) -> None:
     outer = this_pass.scratch
     results: list[tuple[Tensor, Tensor]] = []
+    notes: dict[Any, Any] = {}
     try:
-        this_pass.scratch = {}
+        this_pass.scratch = notes
+        if captured is not None and _native.is_grad_enabled():
+            notes[RECORDED] = True
         for i, output in enumerate(outputs):
             sweep.seed(i, _seed(output, seeds[i]))
         for vertex, runs in sweep:
@@ -165,15 +168,17 @@ def _run(
                 _run_node(sweep, vertex, grads, retain, checking)  # type: ignore[arg-type]
             del vertex, grads
             if not all_or_nothing:
-                _accumulate_all(results)
+                _accumulate_all(results, notes)
     finally:
         this_pass.scratch = outer  # before any call, at which a Ctrl-C could come
         sweep.close()
-    _accumulate_all(results)
+    _accumulate_all(results, notes)
 
 
-def _accumulate_all(results: list[tuple[Tensor, Tensor]]) -> None:
+def _accumulate_all(results: list[tuple[Tensor, Tensor]], notes: dict[Any, Any]) -> None:
     """Empties the list as it goes, so that each gradient is freed once it has been added."""
+    if notes and REPLICATED in notes:
+        notes[REPLICATED].check_unshared([tensor for tensor, _ in results])
     replay = _modes.current().replay
     results.reverse()
     while results:
@@ -256,6 +261,12 @@ def _accumulate(tensor: Tensor, grad: Tensor) -> None:
             return
 
 
+def note_replicated(layout: Layout) -> None:
+    """The pass on this thread gives a plain tensor a gradient that other ranks get too."""
+    if this_pass.scratch is not None:
+        this_pass.scratch[REPLICATED] = layout
+
+
 def _conform(
     grad: Any,
     shape: tuple[int, ...],
@@ -279,6 +290,7 @@ def _conform(
     if layout is not None:
         return layout.arrange_gradient(grad)
     if grad._layout is not None:
+        note_replicated(grad._layout)
         grad = grad._layout.gather(grad)
     return grad if as_tensor else grad._array()
 

@@ -5,10 +5,12 @@ it can be rearranged freely as long as these names keep their meaning.
 """
 
 from ._convert import is_tensor
+from ._engine import note_replicated
 from ._native import Op, adopt, adopt_view, made_since, now
 from ._ops import _random as random_stream
 from ._ops._plans import Labels, Plan
 from ._ops._table import SHARDING, Sharding
+from ._warning import warn
 
 type Moment = tuple[int, float]
 
@@ -23,6 +25,8 @@ __all__ = [
     "adopt_view",
     "is_tensor",
     "made_since",
+    "note_replicated",
     "now",
     "random_stream",
+    "warn",
 ]

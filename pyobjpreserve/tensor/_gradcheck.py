@@ -50,7 +50,7 @@ def gradcheck(
             rebuild(nest, [leaves.get((i, j), tensor) for j, tensor in enumerate(tensors)])
             for i, (nest, tensors) in enumerate(args)
         ]
-        result = _random.drawing_from(draws, fn, *given)
+        result, _ = _random.drawing_from(draws, fn, *given)
         return list(leaves.values()), [t for t in tensors_in(result) if t.dtype.kind == "f"]
 
     leaves, outputs = evaluate()

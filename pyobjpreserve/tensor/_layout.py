@@ -47,6 +47,9 @@ class Layout(Protocol):
     def local(self, tensor: Tensor) -> Tensor:
         """This rank's shard, as a plain tensor."""
 
+    def check_unshared(self, receivers: list[Tensor]) -> None:
+        """Raise if another rank adds the same gradient to one of these very tensors."""
+
     def agree(self, draws: NDArray[Any]) -> NDArray[Any]:
         """The same random draws on every rank of the mesh: the first rank's."""
 

@@ -1,6 +1,8 @@
 """Results and failures of launch(). Runs on threads and under mpiexec."""
 
 import dataclasses
+import itertools
+import sys
 import threading
 import time
 
@@ -10,7 +12,7 @@ from ranks import ON_MPI, each_size, four_ranks, on_ranks
 
 import pyobjpreserve.distributed as dist
 import pyobjpreserve.tensor as pt
-from pyobjpreserve.distributed import Partial, ProcessMesh, Shard
+from pyobjpreserve.distributed import Partial, ProcessMesh, Shard, _threads
 
 on_threads = pytest.mark.skipif(ON_MPI, reason="about ranks as threads")
 on_mpi = pytest.mark.skipif(not ON_MPI, reason="about ranks as processes")
@@ -213,3 +215,53 @@ def test_what_mpi_refuses(size):
     with pytest.raises(TypeError, match="pickle"):
         dist.launch(lambda: threading.Lock() if dist.get_rank() else None, size)
     assert_launch_still_works(size)
+
+
+@each_size
+def test_a_caller_may_choose_threads(size):
+    idents = dist.launch(lambda: (gather(), threading.get_ident()), size + 1, backend="threads")
+    assert len({ident for _, ident in idents} - {threading.get_ident()}) == size + 1
+    with pytest.raises(ValueError, match="'threads', 'mpi' or None, not 'nccl'"):
+        dist.launch(int, size, backend="nccl")
+
+
+@each_size
+@pytest.mark.parametrize("seed", [dist.get_rank, int])
+def test_seeding_the_ranks_does_not_make_their_caller_repeat(size, seed):
+    pt.seed(0)
+    batches = set()
+    for _ in range(4):
+        batches.add(pt.randint(10**9).item())
+        dist.launch(lambda: (pt.seed(seed()), pt.rand([2])), size)
+    assert len(batches) == 4
+
+
+@on_threads
+@pytest.mark.thread_unsafe(reason="sets a profiler")
+def test_a_ctrl_c_at_any_step_of_the_launcher_ends_every_rank():
+    """Python delivers one when a native call returns, such as that which takes a lock."""
+
+    def run():
+        ranks.append(threading.current_thread())
+        for _ in range(20):
+            dist.barrier()
+
+    def profile(frame, event, _):
+        is_a_step = event == "c_return" and frame.f_code.co_filename == _threads.__file__
+        if is_a_step and next(steps) == last:
+            raise KeyboardInterrupt
+
+    for last in range(40):
+        ranks, steps = [], itertools.count()
+        try:
+            sys.setprofile(profile)
+            dist.launch(run, 2, timeout=60)
+        except KeyboardInterrupt:
+            pass
+        else:
+            assert last > 5
+        finally:
+            sys.setprofile(None)
+        for rank in ranks:
+            rank.join(5)
+            assert not rank.is_alive()

@@ -13,7 +13,7 @@ import pytest
 HERE = Path(__file__).parent
 SHARED = [
     HERE / f"test_dist_{name}.py"
-    for name in ("launch", "tensors", "ops", "pipeline", "collectives", "ownership")
+    for name in ("launch", "tensors", "ops", "pipeline", "collectives", "ownership", "replicas")
 ]
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 # With pytest's default folder, the ranks would race to delete the same old ones as they exit.
@@ -105,3 +105,22 @@ def test_threads_do_not_import_mpi4py():
     )
     output = python(None, "-c", code).stdout
     assert output.startswith("[0, 1]") and "mpi4py" not in output
+
+
+CHILD = "import pyobjpreserve.distributed as d; assert d.launch(d.get_rank, 3) == [0, 1, 2]"
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("before", "close_fds"), [("pass", True), ("import pyobjpreserve.distributed", False)]
+)
+def test_a_subprocess_of_a_rank_is_no_rank(before, close_fds, only_in_the_plain_run):
+    code = f"""
+import subprocess, sys
+{before}
+subprocess.run([sys.executable, "-c", {CHILD!r}], check=True, close_fds={close_fds})
+import pyobjpreserve.distributed as d
+assert d.launch(d.get_rank, 2) == [0, 1] and "mpi4py" in sys.modules
+"""
+    job = python(2, "-c", code)
+    assert job.returncode == 0, job.stdout + job.stderr

@@ -1,5 +1,6 @@
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -197,3 +198,25 @@ def test_a_bad_random_state_changes_nothing(state, error):
     with pytest.raises(error, match="what get_rng_state"):
         pt.set_rng_state(state)
     assert pt.get_rng_state() == before
+
+
+@pytest.mark.parametrize("on_this_thread", [False, True])
+def test_seeding_one_thread_does_not_make_another_repeat(on_this_thread):
+    def draw():
+        return pt.randint(10**12).item()
+
+    found = set()
+    with ThreadPoolExecutor(1) as trainer, ThreadPoolExecutor(1) as validator:
+        for _ in range(4):
+            found.add(trainer.submit(draw).result())
+            pt.seed(123) if on_this_thread else validator.submit(pt.seed, 123).result()
+    assert len(found) == 4
+
+
+@pytest.mark.thread_unsafe(reason="needs the main thread")
+def test_new_threads_follow_the_main_threads_seed_and_no_other():
+    def epochs():
+        pt.seed(3)
+        return [(race(lambda: pt.seed(1)), race(lambda: pt.rand([]).item()))[1][0] for _ in "abc"]
+
+    assert (first := epochs()) == epochs() and len(set(first)) == 3

@@ -24,12 +24,15 @@ class ChangedInPlace(Exception):
 
 
 class _Pass(threading.local):
-    # What unpack hooks keep for as long as the backward pass on this thread lasts.
+    # What lasts as long as the backward pass on this thread: the notes below, and what unpack hooks
+    # keep.
     scratch: dict[Any, Any] | None = None
     hooked_storage = 0  # the key of the one whose hook is running, and which it must not write to
 
 
 this_pass = _native.constant(_Pass())
+RECORDED = "recorded"  # the pass has create_graph
+REPLICATED = "replicated"  # the layout from which a plain tensor got the gradient of all the ranks
 
 
 def _call_hook(hook: Callable[[Any], Any], argument: Any, storage_key: int) -> Any:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._convert import as_dtype, as_integers, as_tensor, dtype_or_default
-from .._graph import _modes
 from .._native import adopt
 from ._rules import WHERE
 from ._table import public, public_function
@@ -39,7 +38,7 @@ class _Family:
 
 class _Stream(threading.local):
     generator: np.random.Generator | None = None
-    follows: _Family | None = None  # None once the thread has its own seed
+    borrowed = False  # it stands in for the thread's own, in a rank or in a second run
 
 
 _family = _Family(None)
@@ -48,23 +47,22 @@ _own = _Stream()
 
 @public_function
 def seed(value: int) -> None:
-    """Restart this thread's random draws, and those of threads that never call ``seed``.
+    """Restart this thread's random draws. No thread that has drawn already is affected.
 
-    Such threads get distinct streams, in the order of their first draws.
+    A thread that draws without a seed gets a distinct stream from the main thread's latest.
     """
     global _family
     if operator.index(value) < 0:
         raise ValueError(f"a seed must not be negative, and {value} is")
     family = _Family(operator.index(value))
-    if not _modes.is_recomputing():  # other threads have been restarted by the first run
+    if threading.current_thread() is threading.main_thread() and not _own.borrowed:
         _family = family
-    _own.generator, _own.follows = family.stream(0), None
+    _own.generator = family.stream(0)
 
 
 def _generator() -> np.random.Generator:
-    family = _family
-    if _own.generator is None or _own.follows not in (None, family):
-        _own.generator, _own.follows = family.unused_stream(), family
+    if _own.generator is None:
+        _own.generator = _family.unused_stream()
     return _own.generator
 
 
@@ -86,25 +84,28 @@ def get_rng_state() -> dict[str, Any]:
 
 @public_function
 def set_rng_state(state: dict[str, Any]) -> None:
-    """Make this thread draw on from a ``get_rng_state()``, whatever other threads seed later."""
+    """Make this thread draw on from a ``get_rng_state()``."""
     bits = np.random.PCG64(0)
     try:
         bits.state = state  # type: ignore[assignment]
     except (TypeError, ValueError, KeyError, OverflowError) as error:
         kind = ValueError if isinstance(state, dict) else TypeError
         raise kind(f"set_rng_state() needs what get_rng_state() gave, not {state!r:.80}") from error
-    _own.generator, _own.follows = np.random.Generator(bits), None
+    _own.generator = np.random.Generator(bits)
 
 
-def drawing_from[T](start: Any, function: Callable[..., T], /, *args: Any) -> T:
-    """Call a function that draws from a position, and leave the thread's own stream where it is."""
-    bits, generator, follows = np.random.PCG64(0), _own.generator, _own.follows
+def drawing_from[T](start: Any, function: Callable[..., T], /, *args: Any) -> tuple[T, Any]:
+    """Call a function that draws from a position, and leave the thread's own stream where it is.
+
+    Gives its result, and the position that it reached, or None if it chose a stream of its own.
+    """
+    bits, generator, borrowed = np.random.PCG64(0), _own.generator, _own.borrowed
     bits.state = start
     try:
-        _own.generator, _own.follows = np.random.Generator(bits), None
-        return function(*args)
+        _own.generator, _own.borrowed = np.random.Generator(bits), True
+        return function(*args), bits.state if _generator().bit_generator is bits else None
     finally:
-        _own.generator, _own.follows = generator, follows
+        _own.generator, _own.borrowed = generator, borrowed
 
 
 def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], Any]:
