@@ -14,7 +14,6 @@ from pathlib import Path
 from .scenario import all_scenarios
 
 ROW = "{:<28} {:<8} {:>7} {:>7} {:>11} {:>8}"
-GROWTH_LIMIT_MIB = 32
 POISON = {
     "MALLOC_PERTURB_": "165",
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
@@ -32,6 +31,7 @@ def parse(names: list[str]) -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(10**6), help="default: random")
     add("--seconds", type=float, default=0, help="repeat each scenario's pass for this long")
     add("--timeout", type=float, default=120, help="seconds before a pass is a hang (default: 120)")
+    add("--growth", type=float, default=32, help="MiB that a long run may gain (default: 32)")
     add("--poison", action="store_true", help="have glibc overwrite memory as it is freed")
     add("--list", action="store_true", help="describe the scenarios")
     options = parser.parse_args()
@@ -82,7 +82,7 @@ def run_one(name: str, options: argparse.Namespace) -> bool:
             print(f"{name:<28} skipped  {outcome['skipped']}", flush=True)
             return True
         figures = [outcome["passes"], outcome["leaked"], f"{outcome['growth']:+.1f}"]
-        grew = outcome["growth"] > GROWTH_LIMIT_MIB
+        grew = outcome["growth"] > options.growth
         verdict = "LEAK" if outcome["leaked"] else "GREW" if grew else "ok"
     elif status is None or "Timeout (" in errors:
         verdict = "HANG"

@@ -11,10 +11,28 @@ from typing import NamedTuple
 from . import model, orderings, sanitizers, suite
 from .checks import Check, Failed
 
+type Part = Callable[[argparse.Namespace], list[Check]]
+
 ROW = "{:<44} {:<6} {:>7}  {}"
+RUNTIME_TESTS = ["tests/runtime"]
+
+
+def on_interpreter(name: str) -> Part:
+    """A part that runs what the options choose or, if they choose nothing, its usual work."""
+
+    def checks(options: argparse.Namespace) -> list[Check]:
+        if options.tests is None and options.scenarios is None:
+            return suite.checks(name, RUNTIME_TESTS, [], options.seconds)
+        return suite.checks(name, options.tests, options.scenarios, options.seconds)
+
+    return checks
+
+
 # The longest first, so that the short ones fill the other cores.
-PARTS: dict[str, Callable[[argparse.Namespace], list[Check]]] = {
-    "python": lambda options: suite.checks(options.tests),
+PARTS: dict[str, Part] = {
+    "python-tsan": on_interpreter("python-tsan"),
+    "python-debug": on_interpreter("python-debug"),
+    "python": lambda options: suite.checks("python", options.tests or [], None),
     "model": lambda options: model.checks(with_faults=not options.whole_models),
     "relacy": lambda options: orderings.checks(options.iterations // 2 + 1),
     "tsan": lambda options: sanitizers.checks("tsan", options.iterations),
@@ -63,7 +81,14 @@ def parse() -> argparse.Namespace:
         default=20_000,
         help="for each C program; half as many schedules under Relacy (default: 20000)",
     )
-    add("--tests", nargs="+", default=[], metavar="PATH", help="for python (default: all)")
+    add("--tests", nargs="+", metavar="PATH", help="run only these in the python parts")
+    add(
+        "--scenarios",
+        nargs="*",
+        metavar="NAME",
+        help="run only these stress scenarios (no name: all) in python-tsan and python-debug",
+    )
+    add("--seconds", type=float, default=10, help="for each of those scenarios (default: 10)")
     add("--whole-models", action="store_true", help="do not also switch off their protections")
     add("--jobs", type=int, default=os.process_cpu_count() or 1, help="default: one for each CPU")
     options = parser.parse_args()

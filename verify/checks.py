@@ -72,9 +72,12 @@ def execute(
 
 
 def build(
-    command: Sequence[str | Path], folder: Path, env: Mapping[str, str] | None = None
+    command: Sequence[str | Path],
+    folder: Path,
+    env: Mapping[str, str] | None = None,
+    timeout: float = 300,
 ) -> None:
-    finished = execute(command, folder, env)
+    finished = execute(command, folder, env, timeout)
     if finished.status != 0:
         raise Failed("did not build", finished.story)
 

@@ -113,6 +113,11 @@ def g9_exit(run: Run) -> None:
         assert (done.returncode, done.stdout, done.stderr) == (0, "exiting\n", ""), done
 
 
+def require_fork() -> None:
+    if reason := os.environ.get("POBJ_NO_FORK"):
+        raise Unavailable(reason)
+
+
 def fork_and_call(function: Callable[[], None]) -> int:
     """Return the exit code of a child that calls the function."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -131,6 +136,7 @@ def fork_and_call(function: Callable[[], None]) -> int:
 @scenario
 def g9_fork(run: Run) -> None:
     """The process forks under native churn, once for each 100 iterations; children work on."""
+    require_fork()
     churn = Churn(run.threads)
     for number in range(max(run.iterations // 100, 1)):
         churn.feed()
@@ -142,6 +148,7 @@ def g9_fork(run: Run) -> None:
 @scenario
 def g10_count_limits(run: Run) -> None:
     """Counts stay exact just under the limit, and threads that race past it abort the process."""
+    require_fork()
     node = CNode()
     pointer = unwrap(node)
     padding = STRONG_LIMIT - 2 - run.threads - 2  # room for one reference on each thread
