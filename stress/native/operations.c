@@ -54,6 +54,18 @@ const pobj_type *declare_node(void)
                                                            node_init, node_destroy, NULL});
 }
 
+typedef struct {
+    node base;
+    pobj_field owner, boxed;
+} tenant;
+
+const pobj_type *declare_tenant(void)
+{
+    const pobj_slot slots[] = {POBJ_BASE(node_type), POBJ_EDGE(tenant, owner, POBJ_OWNER_EDGE),
+                               POBJ_EDGE(tenant, boxed, POBJ_BOXED), POBJ_SLOTS_END};
+    return pobj_type_define("probe.Tenant", sizeof(tenant), slots, NULL);
+}
+
 static pobj_field *field(pobj_object *owner, intptr_t index)
 {
     return &((node *)owner)->fields[index];
@@ -223,6 +235,12 @@ static pobj_object *step(pobj_object *from)
     X(list_set, pobj_list_set(a, n, c))                                                            \
     X(list_pop, pobj_list_pop(a, n))                                                               \
     X(list_clear, pobj_list_clear(a))                                                              \
+    X(set_new, pobj_set_new())                                                                     \
+    X(set_add, pobj_set_add(a, b))                                                                 \
+    X(set_discard, pobj_set_discard(a, b))                                                         \
+    X(set_contains, pobj_set_contains(a, b))                                                       \
+    X(set_size, pobj_set_size(a))                                                                  \
+    X(set_clear, pobj_set_clear(a))                                                                \
     X(storage_new, new_storage((size_t)m))                                                         \
     X(tensor_new, pobj_tensor_new(a, POBJ_UINT8, 1, &(int64_t){n}, NULL, 0))                       \
     X(tensor_read, read_tensor(a))                                                                 \

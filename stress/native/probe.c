@@ -151,6 +151,12 @@ static PyObject *tripwire_result(PyObject *self, PyObject *Py_UNUSED(ignored))
     return work->rounds ? PyLong_FromSsize_t(work->total) : Py_NewRef(Py_None);
 }
 
+static void tripwire_dealloc(PyObject *self)
+{
+    PyObject_GC_UnTrack(self);
+    PyObject_GC_Del(self);
+}
+
 static PyTypeObject Tripwire_Type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "probe.Tripwire",
@@ -158,6 +164,7 @@ static PyTypeObject Tripwire_Type = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = PyType_GenericNew,
     .tp_traverse = tripwire_traverse,
+    .tp_dealloc = tripwire_dealloc,
     .tp_methods = (PyMethodDef[]){{"arm", tripwire_arm, METH_VARARGS, NULL},
                                   {"result", tripwire_result, METH_NOARGS, NULL},
                                   {0}},
@@ -181,8 +188,8 @@ static int exec_module(PyObject *module)
 {
     if (pobj_import() < 0 || PyModule_AddType(module, &Tripwire_Type) < 0)
         return -1;
-    if (!declare_node()) {
-        PyErr_SetString(PyExc_ImportError, "could not declare probe.Node");
+    if (!declare_node() || !declare_tenant()) {
+        PyErr_SetString(PyExc_ImportError, "could not declare the probe's types");
         return -1;
     }
     PyObject *indexes = PyDict_New();

@@ -20,5 +20,6 @@ extern const operation operations[]; /* ended by a NULL name */
 
 /* Declares probe.Node. NULL on failure. */
 const pobj_type *declare_node(void);
+const pobj_type *declare_tenant(void);
 
 #endif

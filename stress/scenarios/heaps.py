@@ -1,10 +1,11 @@
-"""Cycle collection beside a large live heap."""
+"""Cycle collection beside a large live heap, and in a graph that changes during it."""
 
 import threading
 from typing import Any
 
 import pyobjpreserve as po
 
+from ..fuzz import fuzz
 from ..native import BACK, CNode, attached, looping, unwrap
 from ..scenario import Run, scenario
 
@@ -18,6 +19,12 @@ def ring() -> Any:
 
 def check_whole(first: Any) -> None:
     assert first is None or (first.left.left is first.left.back is first and first.note == "whole")
+
+
+@scenario
+def g6_fuzz(run: Run) -> None:
+    """Random graphs are edited during collections and in finalizers, and compared with a model."""
+    fuzz(run.seed, max(run.iterations // 20, 1))
 
 
 @scenario
