@@ -12,8 +12,6 @@ from typing import Any
 from .. import _runtime
 from ._census import Record, take_census
 
-_REFS = (_runtime.Ref, _runtime.Lease)
-
 
 class Heap:
     """A node is a Python object, or the Record of a native object whose wrapper is not at hand."""
@@ -25,12 +23,11 @@ class Heap:
         wrappers = {
             id(obj): obj
             for obj in (gc.get_referrers(*classes.values()) if classes else ())
-            if issubclass(type(obj), _runtime.Wrapper)
+            if id(type(obj)) in classes
         }
         self.records = {record.address: record for record in take_census(edges=True)}
         self._nodes = {a: wrappers.get(r.wrapper_id, r) for a, r in self.records.items()}
         self._by_id = {id(self._nodes[a]): r for a, r in self.records.items()}
-        self._refs = {r.wrapper_id: r for r in self.records.values() if r.cls in _REFS}
         self.edges_in = Counter(
             target for r in self.records.values() for _, _, weak, target in r.edges if not weak
         )
@@ -41,12 +38,13 @@ class Heap:
     def node(self, address: int) -> Any:
         return self._nodes[address]
 
+    def still_has(self, earlier: Record) -> bool:
+        """Whether an object of an earlier census is here, and not a later one at its address."""
+        now = self.records.get(earlier.address)
+        return now is not None and now.site == earlier.site
+
     def record(self, node: object) -> Record | None:
         return self._by_id.get(id(node))
-
-    def canonical(self, obj: object) -> Any:
-        """Return the node of a Python object: itself, except that a Ref's is its Record."""
-        return self._refs.get(id(obj), obj) if type(obj) in _REFS else obj
 
     def held_by_c(self, record: Record) -> int:
         """Return how many strong references are neither the wrapper's nor an edge."""
@@ -64,7 +62,7 @@ class Heap:
 
     def reachable(self, roots: Iterable[Any], avoid: Callable[[Any], bool]) -> set[int]:
         """Return the native objects that the roots lead to, by way of no node to be avoided."""
-        for _ in self.walk((self.canonical(r) for r in roots if not avoid(r)), None, avoid):
+        for _ in self.walk((root for root in roots if not avoid(root)), None, avoid):
             pass
         return {address for address, node in self._nodes.items() if id(node) in self.parents}
 
@@ -105,7 +103,7 @@ class Heap:
         children: list[Any] = []
         for child in filter(gc.is_tracked, gc.get_referents(*asked)):
             if child is not end:
-                children.append(self.canonical(child) if type(child) in _REFS else child)
+                children.append(child)
                 continue
             if record := self._by_id.get(id(next(nodes))):
                 targets = (target for _, _, weak, target in record.edges if not weak)

@@ -39,7 +39,7 @@ def explain(heap: Heap, address: int) -> str:
     for root, origin in itertools.chain(_python_roots(), _native_roots(heap, target)):
         if root is target:
             reasons.append(origin)
-        elif id(root := heap.canonical(root)) not in roots:
+        elif id(root) not in roots:
             roots[id(root)] = root, origin
 
     holders = itertools.chain(
@@ -114,7 +114,7 @@ def _describe_steps(heap: Heap, pairs: list[tuple[Any, Any]], in_namespace: bool
     for holder, held in pairs:
         name = _step_name(heap, holder, held)
         if in_namespace:
-            keys = (k for k, v in holder.copy().items() if heap.canonical(v) is held)
+            keys = (k for k, v in holder.copy().items() if v is held)
             name = next((f".{key}" for key in keys if type(key) is str), name)
         in_namespace = name == ".__dict__" and type(held) is dict
         if not in_namespace:
@@ -129,7 +129,7 @@ def _step_name(heap: Heap, holder: object, held: object) -> str:
             if address == target.address and not weak:
                 name = edge_name(source.cls, label, index)
                 return f"{'' if name.startswith(('[', '{')) else '.'}{name} (native)"
-    return reference_name(holder, lambda value: heap.canonical(value) is held)
+    return reference_name(holder, lambda value: value is held)
 
 
 def _node_name(node: object) -> str:

@@ -62,7 +62,7 @@ def describe_leak(leaked: list[Record]) -> str:
     count = len(leaked)
     text = f"{count} native object{'s' * (count != 1)} leaked:\n{LiveObjects(leaked)}"
     heap = Heap()
-    alive = [record for record in leaked if record.address in heap.records]
+    alive = [record for record in leaked if heap.still_has(record)]
     if not alive:
         return text
     # The likeliest cause is one that no edge explains.

@@ -15,6 +15,9 @@ import pytest
 
 import pyobjpreserve as po
 from pyobjpreserve import debug
+from pyobjpreserve.debug._census import take_census
+from pyobjpreserve.debug._heap import Heap
+from pyobjpreserve.debug._sites import now
 from pyobjpreserve.testing import race
 
 
@@ -137,6 +140,37 @@ def test_why_alive_gives_each_holder_but_no_weak_one(app):
         f"module kit_app | .ref -> pyobjpreserve.Ref | .target (native) -> {NODE}",
         f"a cycle -> {NODE} | .child (native) -> {NODE} | .back -> {NODE}",
     ]
+
+
+@whole_heap
+def test_why_alive_sees_through_user_data():
+    ref = weakref.ref(node := Node())
+    pointer = po.userdata.new([node])
+    del node
+    found = paths(ref)
+    po.userdata.release(pointer)
+    box = "pyobjpreserve._runtime.Box"
+    assert found == [f"1 reference from C code -> {box} | -> list | [0] -> {NODE}"]
+
+
+@whole_heap
+def test_a_heap_does_not_take_a_new_ref_for_one_that_died_at_its_address():
+    refs = [po.Ref(Node()) for _ in range(100)]
+    heap = Heap()
+    refs[:] = [None] * 100
+    refs[:] = [po.Ref(Node()) for _ in range(100)]
+    assert heap.reachable(refs, avoid=lambda node: isinstance(node, type)) == set()
+
+
+@whole_heap
+def test_a_heap_does_not_take_a_new_object_for_one_that_died_at_its_address():
+    with debug.tracking():
+        start, nodes = now(), [Node() for _ in range(100)]
+        earlier = take_census(since=start)
+        del nodes[1:]
+        now()
+        nodes += [Node() for _ in range(100)]
+        assert sum(map(Heap().still_has, earlier)) == 1
 
 
 @whole_heap
