@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from . import _runtime
 
@@ -37,6 +37,21 @@ class Object(_runtime.Wrapper):
             _tie(cls, native)
         elif "__native_name__" in vars(cls):
             _runtime.tie_class(cls, cls.__native_name__)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # Python's own recipe knows only __dict__ and __slots__, and would drop the native state.
+        cls: Any = type(self)
+        later_bases: Any = super(Object, cls)
+        if (
+            later_bases.__reduce_ex__ is object.__reduce_ex__
+            and cls.__reduce__ is object.__reduce__
+            and cls.__getstate__ is object.__getstate__
+        ):
+            raise TypeError(
+                f"cannot pickle or copy {cls.__name__!r} object: give its class a __reduce__ or a "
+                "__getstate__ that saves its fields"
+            )
+        return super().__reduce_ex__(protocol)
 
 
 def _lineage(name: str | None) -> Iterator[str]:

@@ -159,11 +159,37 @@ def test_an_annotated_field_of_a_dataclass_is_an_edge_that_defaults_to_none(slot
         assert po.counts(leaf) == (2, 1, True)
 
 
+class WithNewArguments(Node):
+    def __getnewargs__(self):
+        return ()
+
+
+class WithNewKeywords(po.RefList):
+    def __getnewargs_ex__(self):
+        return (), {}
+
+
 @pytest.mark.parametrize("function", [copy.copy, copy.deepcopy, pickle.dumps])
 def test_copying_is_refused_rather_than_dropping_edges(function):
-    for obj in (Node(), po.RefList(), CNode(), po.Ref(Node()), po.WeakRef(Node())):
+    plain = (Node(), po.RefList(), CNode(), po.Ref(Node()), po.WeakRef(Node()))
+    for obj in (*plain, WithNewArguments(), WithNewKeywords()):
         with pytest.raises(TypeError, match="cannot pickle"):
             function(obj)
+
+
+@pytest.mark.parametrize("hook", ["__getstate__", "__reduce__", "__reduce_ex__"])
+def test_a_copy_is_left_to_a_class_that_saves_its_own_state(hook):
+    def save(self, protocol=None):
+        state = None, {"child": self.child}
+        return state if hook == "__getstate__" else (type(self), (), state)
+
+    class Saving(Node, type("Mixin", (), {hook: save})):
+        pass
+
+    root = Saving()
+    root.child = Saving()
+    assert copy.copy(root).child is root.child
+    assert type(copy.deepcopy(root).child) is Saving
 
 
 def test_a_native_type_wraps_as_its_class_and_subclasses_create_it():
