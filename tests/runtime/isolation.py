@@ -30,6 +30,13 @@ LACKING = {
     or (not hasattr(os, "fork") and "there is no fork() here"),
     "/proc": os.environ.get("POBJ_NO_FORK")
     or (sys.platform != "linux" and "it forks, and reads Linux's /proc"),
+    "prompt freeing": sysconfig.get_config_var("Py_GIL_DISABLED")
+    and (
+        os.environ.get("PYOBJPRESERVE_PROMPT_FREE") == "0"
+        or sys.version_info >= (3, 15)
+        or hasattr(sys, "gettotalrefcount")
+    )
+    and "prompt freeing is off",
 }
 ABORTED = (3, 0xC0000409) if sys.platform == "win32" else (-signal.SIGABRT,)
 

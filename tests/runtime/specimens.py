@@ -6,7 +6,7 @@ import threading
 import time
 
 import pyobjpreserve as po
-from stress.native import CNode
+from stress.native import CNode, unwrap
 
 
 class Node(po.Object):
@@ -61,6 +61,19 @@ def on_thread(function, *args):
     thread.start()
     thread.join()
     return outcome.pop()
+
+
+def unbiased(make, *args):
+    """Return make(*args) from a thread that has ended, so that whoever drops it last frees it.
+
+    Without prompt freeing, an object that this thread made would be sent back here to die.
+    """
+    return on_thread(make, *args)
+
+
+def owned_mortal(last_words):
+    """The only reference to a Mortal whose finalizer runs on the thread that releases it."""
+    return unwrap(unbiased(Mortal, last_words))
 
 
 def eventually(condition):

@@ -9,7 +9,7 @@ import types
 import warnings
 
 from isolation import in_fork, isolated
-from specimens import Mortal, Node, eventually, is_whole, once_mirrored, ring
+from specimens import Mortal, Node, eventually, is_whole, once_mirrored, owned_mortal, ring
 
 import pyobjpreserve as po
 from stress.native import CNode, attached, borrow, downgrade, foreign, take, unwrap
@@ -32,9 +32,9 @@ def test_g9_exit_while_native_threads_drop_references(_):
 @isolated(prints="freed\n")
 def test_g9_exit_finishes_the_releases_that_were_deferred():
     entered, leave = threading.Event(), threading.Event()
-    foreign.release(unwrap(Mortal(lambda _: (entered.set(), leave.wait()))))
+    foreign.release(owned_mortal(lambda _: (entered.set(), leave.wait())))
     entered.wait()  # the drain thread is taken, so only the exit can do the next release
-    foreign.release(unwrap(Mortal(lambda _: (print("freed"), leave.set()))))
+    foreign.release(owned_mortal(lambda _: (print("freed"), leave.set())))
     return "leaks"
 
 
@@ -88,7 +88,7 @@ def test_g9_after_the_gate_closes_detached_threads_stay_out():
 @isolated()
 def test_g9_a_finalizer_that_never_returns_does_not_prevent_exit():
     entered = threading.Event()
-    foreign.release(unwrap(Mortal(lambda _: (entered.set(), threading.Event().wait()))))
+    foreign.release(owned_mortal(lambda _: (entered.set(), threading.Event().wait())))
     entered.wait()
     return "leaks"
 
@@ -105,7 +105,7 @@ def test_g9_fork_while_native_threads_retain_and_release():
 @isolated(needs="fork")
 def test_g9_a_child_does_not_wait_for_its_parents_drain_thread():
     entered, leave = threading.Event(), threading.Event()
-    foreign.release(unwrap(Mortal(lambda _: (entered.set(), leave.wait()))))
+    foreign.release(owned_mortal(lambda _: (entered.set(), leave.wait())))
     entered.wait()
 
     def child():

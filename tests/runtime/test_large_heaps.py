@@ -8,7 +8,7 @@ import weakref
 from pathlib import Path
 
 from isolation import in_fork, isolated
-from specimens import Node, is_whole, once_mirrored, ring
+from specimens import Node, is_whole, once_mirrored, ring, unbiased
 
 import pyobjpreserve as po
 from stress.native import borrow, detached, foreign, unwrap
@@ -175,7 +175,7 @@ def test_a_thread_that_makes_objects_takes_over_from_a_blocked_drain_thread():
             entered.set()
             leave.wait()
 
-    foreign.release(unwrap(Blocking()))
+    foreign.release(unwrap(unbiased(Blocking)))
     entered.wait()
     ref = weakref.ref(large := Node())
     pointer = unwrap(large)

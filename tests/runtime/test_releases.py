@@ -7,8 +7,8 @@ import threading
 import time
 import weakref
 
-from isolation import isolated
-from specimens import Mortal, Node, eventually, on_thread, ring
+from isolation import LACKING, isolated
+from specimens import Mortal, Node, eventually, on_thread, owned_mortal, ring
 
 import pyobjpreserve as po
 from pyobjpreserve import _runtime
@@ -73,7 +73,7 @@ def test_g5_a_native_thread_drops_references_under_a_lock_while_another_collects
 @isolated()
 def test_g5_a_detached_release_runs_no_finalizer_itself():
     threads = []
-    native.detached.release(unwrap(Mortal(lambda _: threads.append(threading.get_ident()))))
+    native.detached.release(owned_mortal(lambda _: threads.append(threading.get_ident())))
     eventually(lambda: threads)
     assert threads != [threading.get_ident()]
 
@@ -147,7 +147,7 @@ def from_a_blocked_creator(make):
     return box, lambda: (done.set(), creator.join())
 
 
-@isolated("python", "native", "born in C")
+@isolated("python", "native", "born in C", needs="prompt freeing")
 def test_g8_the_last_drop_frees_while_the_creator_and_main_are_blocked(owner):
     make = {
         "python": CNode,
@@ -166,7 +166,7 @@ def test_g8_the_last_drop_frees_while_the_creator_and_main_are_blocked(owner):
     finish()
 
 
-@isolated()
+@isolated(needs="prompt freeing")
 def test_g8_a_detached_drop_frees_while_every_python_thread_is_blocked():
     freed = threading.Event()
     box, finish = from_a_blocked_creator(lambda: unwrap(Mortal(lambda _: freed.set())))
@@ -198,7 +198,7 @@ def test_the_drain_thread_ends_when_idle_and_starts_again():
 
 @isolated(env={"PYOBJPRESERVE_PROMPT_FREE": "1"})
 def test_prompt_free_passes_its_self_test():
-    assert _runtime.prompt_free is FREE_THREADED
+    assert _runtime.prompt_free is (FREE_THREADED and not LACKING["prompt freeing"])
 
 
 @isolated(env={"PYOBJPRESERVE_PROMPT_FREE": "0"})

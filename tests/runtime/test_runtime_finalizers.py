@@ -6,7 +6,7 @@ import threading
 import weakref
 
 from isolation import isolated
-from specimens import Mortal, Node, eventually, is_whole, on_thread, ring
+from specimens import Mortal, Node, eventually, is_whole, on_thread, owned_mortal, ring
 
 import pyobjpreserve as po
 from stress.native import CNode, foreign, unwrap
@@ -112,7 +112,7 @@ def test_g4_no_finalizer_runs_under_the_lock_of_its_owner(where):
 @isolated()
 def test_a_finalizer_that_blocks_the_drain_thread_holds_up_only_deferred_releases():
     entered, leave = threading.Event(), threading.Event()
-    foreign.release(unwrap(Mortal(lambda _: (entered.set(), leave.wait()))))
+    foreign.release(owned_mortal(lambda _: (entered.set(), leave.wait())))
     entered.wait()
     foreign.release(unwrap(Node()))
     ring()

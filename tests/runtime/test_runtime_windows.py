@@ -12,7 +12,7 @@ import weakref
 
 from isolation import in_fork, isolated
 from pauses import Paused, hooks
-from specimens import Mortal, Node, eventually, is_whole, once_mirrored, ring
+from specimens import Mortal, Node, eventually, is_whole, once_mirrored, ring, unbiased
 
 import pyobjpreserve as po
 from pyobjpreserve import _runtime
@@ -93,7 +93,7 @@ def test_g3_an_upgrade_that_the_last_decref_overtakes_gives_nothing():
 
 @isolated(hooks=True)
 def test_g3_nothing_revives_a_wrapper_that_is_being_freed():
-    box = [Node()]
+    box = [unbiased(Node)]
     box[0].child = Node()
     weak = downgrade(box[0])
     dying = Paused("dealloc: about to disown", box.clear)
