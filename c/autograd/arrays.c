@@ -186,3 +186,14 @@ PyObject *shape_of(const pobj_geometry *geometry)
         return PyObject_GetAttrString(pobj_layout(geometry), "shape");
     return PyArray_IntTupleFromIntp(geometry->ndim, (const npy_intp *)geometry->dims);
 }
+
+int same_shape(const pobj_geometry *a, const pobj_geometry *b)
+{
+    if (!pobj_layout(a) && !pobj_layout(b))
+        return a->ndim == b->ndim && memcmp(a->dims, b->dims, a->ndim * sizeof *a->dims) == 0;
+    PyObject *first = shape_of(a), *second = first ? shape_of(b) : NULL;
+    int same = second ? PyObject_RichCompareBool(first, second, Py_EQ) : -1;
+    Py_XDECREF(first);
+    Py_XDECREF(second);
+    return same;
+}

@@ -60,13 +60,20 @@ int read_mode(mode_flags *flags);
  * anywhere, or only for an op, an alias or a saved record. */
 enum { READ_TRACEABLY, READ_AS_VALUES };
 int report_read(PyObject *tensor, int how);
-/* Calls a function with recording on or off, and then puts that back whatever happens. */
+/* Calls a function with recording on or off, and then puts that back whatever happens. The keywords
+ * are a dict, the names of a vectorcall, or NULL. */
 PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *args, size_t count,
                        PyObject *keywords);
+/* The class of this thread's innermost layer, borrowed from its call; or NULL. */
+extern POBJ_THREAD_LOCAL PyObject *running_layer;
 
 /* ---- running.c ---- */
 
 extern PyMethodDef running_functions[];
+/* function(context, *args, **kwargs), as the layer's forward, which is not recorded, or its
+ * backward. kwargs may be NULL. */
+PyObject *call_layer(PyObject *layer, bool forward, PyObject *function, PyObject *context,
+                     PyObject *args, PyObject *kwargs);
 
 /* ---- arrays.c ---- */
 
@@ -97,6 +104,11 @@ PyObject *array_of(pobj_storage *storage, const pobj_geometry *geometry);
 PyObject *export_array(pobj_storage *storage, const pobj_geometry *geometry, bool writable);
 /* As users see it: global if the tensor is distributed. */
 PyObject *shape_of(const pobj_geometry *geometry);
+/* Compares those. -1 with an exception. */
+int same_shape(const pobj_geometry *a, const pobj_geometry *b);
+extern PyTypeObject Shape_Type;
+/* The same as a Shape. */
+PyObject *public_shape_of(const pobj_geometry *geometry);
 void copy_geometry(pobj_geometry *to, const pobj_geometry *from);
 
 /* Borrowed. */
@@ -319,6 +331,7 @@ static inline bool was_written(const layer_input *input)
 
 /* Methods of NodeBase, described in _native.pyi. */
 PyObject *node_commit(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *node_is_fresh(PyObject *self, PyObject *value);
 PyObject *node_commit_plain(PyObject *self, PyObject *result);
 
 /* ---- saved.c ---- */

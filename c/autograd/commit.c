@@ -139,7 +139,9 @@ PyObject *node_commit(PyObject *self, PyObject *const *args, Py_ssize_t given)
     return status < 0 ? NULL : Py_None;
 }
 
-static bool is_new(const graph_node *node, pobj_tensor *tensor)
+/* The rule for a returned tensor that is an output as it stands: the call made it, with no history.
+ */
+static bool is_fresh(const graph_node *node, pobj_tensor *tensor)
 {
     if (!tensor || !atomic_load(&tensor->geometry) ||
         !pobj_moment_follows(tensor->made, node->made))
@@ -150,6 +152,12 @@ static bool is_new(const graph_node *node, pobj_tensor *tensor)
     return untracked;
 }
 
+PyObject *node_is_fresh(PyObject *self, PyObject *value)
+{
+    graph_node *node = node_of(self);
+    return node ? PyBool_FromLong(is_fresh(node, as_tensor(value))) : NULL;
+}
+
 PyObject *node_commit_plain(PyObject *self, PyObject *result)
 {
     layer_node *layer = layer_of(self, NULL);
@@ -157,7 +165,7 @@ PyObject *node_commit_plain(PyObject *self, PyObject *result)
         return NULL;
     graph_node *node = &layer->node;
     output only = {.tensor = as_tensor(result), .input = -1};
-    bool plain = is_new(node, only.tensor), recording = false;
+    bool plain = is_fresh(node, only.tensor), recording = false;
     for (uint32_t i = 0; plain && i < node->input_count; i++) {
         recording |= pobj_target(node->inputs[i].target) != NULL;
         plain = layer->given[i].storage ? !was_written(&layer->given[i]) : !has_history(layer, i);

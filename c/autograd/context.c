@@ -19,13 +19,18 @@ PyObject *fail_as_used_twice(void)
     return PyErr_Format(PyExc_RuntimeError, "a layer's context serves one call of apply()");
 }
 
-/* A tensor's own value, or a container whose tensors Python must look for. */
-static bool needs_unpacking(PyObject *value)
+/* Whether Python must prepare this argument: a distributed tensor, or one of the containers. */
+static bool needs_unpacking(PyObject *value, PyObject *containers)
 {
     pobj_tensor *tensor = as_tensor(value);
     if (tensor)
         return atomic_load(&tensor->geometry) && pobj_layout(atomic_load(&tensor->geometry));
-    return PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(containers); i++) {
+        PyObject *kind = PyTuple_GET_ITEM(containers, i);
+        if (PyType_Check(kind) && PyObject_TypeCheck(value, (PyTypeObject *)kind))
+            return true;
+    }
+    return false;
 }
 
 static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t arguments)
@@ -37,9 +42,10 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t arg
     graph_node *node = &layer->node;
     PyObject *const *values = &PyTuple_GET_ITEM(args[0], 0);
     size_t size = (size_t)PyTuple_GET_SIZE(args[0]);
-    if (args[1] == Py_True) { /* only the plain case */
+    bool only_if_plain = PyTuple_Check(args[1]);
+    if (only_if_plain) {
         for (size_t i = 0; i < size; i++)
-            if (needs_unpacking(values[i]))
+            if (needs_unpacking(values[i], args[1]))
                 Py_RETURN_NONE;
         if (mode.watched)
             Py_RETURN_NONE;
@@ -69,7 +75,7 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t arg
     bool linked = ok && !node->inputs && !node->outputs;
     if (linked) {
         /* Python may have recorded nodes for the inputs; see first_wanted. */
-        if (args[1] != Py_True)
+        if (!only_if_plain)
             node->made = pobj_unstable->now();
         layer->given = given;
         node->inputs = inputs;
@@ -87,14 +93,43 @@ static PyObject *node_link(PyObject *self, PyObject *const *args, Py_ssize_t arg
     return ok ? fail_as_used_twice() : NULL;
 }
 
-static bool same_plain_shape(const pobj_geometry *a, const pobj_geometry *b)
+/* The rule for what a layer's backward may give an input that needs a gradient: None, or a tensor
+ * of its shape; or one with no axes, for an input of shape (1,). -1 with an exception. */
+static int gradient_fits(PyObject *value, origin to)
 {
-    return a && !pobj_layout(a) && !pobj_layout(b) && a->ndim == b->ndim &&
-           memcmp(a->dims, b->dims, a->ndim * sizeof *a->dims) == 0;
+    pobj_tensor *tensor = as_tensor(value);
+    const pobj_geometry *given = tensor ? atomic_load(&tensor->geometry) : NULL;
+    const pobj_geometry *wanted = geometry_at(to);
+    if (!given)
+        return value == Py_None;
+    if (!given->ndim && !pobj_layout(wanted) && wanted->ndim == 1 && wanted->dims[0] == 1)
+        return true;
+    return same_shape(given, wanted);
 }
 
-/* What backward returned, as a list, if it is None or a tensor of the right shape for each input.
- * Otherwise None: Python knows the other forms, and the errors. */
+static uint32_t input_count_of(graph_node *node)
+{
+    pobj_object_lock(&node->head);
+    uint32_t count = node->input_count;
+    pobj_object_unlock(&node->head);
+    return count;
+}
+
+static PyObject *node_fits(PyObject *self, PyObject *args)
+{
+    unsigned input;
+    PyObject *value;
+    graph_node *node = PyArg_ParseTuple(args, "IO", &input, &value) ? node_of(self) : NULL;
+    if (!node)
+        return NULL;
+    if (input >= input_count_of(node) || !pobj_target(node->inputs[input].target))
+        return PyErr_Format(PyExc_IndexError, "input %u needs no gradient", input);
+    int fits = gradient_fits(value, origin_of_input(&node->inputs[input]));
+    return fits < 0 ? NULL : PyBool_FromLong(fits);
+}
+
+/* What backward returned, as a list, if there is a gradient that fits for each input. Otherwise
+ * None: Python knows the other forms, and words the errors. */
 static PyObject *node_accept(PyObject *self, PyObject *returned)
 {
     graph_node *node = node_of(self);
@@ -103,17 +138,12 @@ static PyObject *node_accept(PyObject *self, PyObject *returned)
     bool several = PyTuple_CheckExact(returned);
     PyObject *const *values = several ? &PyTuple_GET_ITEM(returned, 0) : &returned;
     Py_ssize_t count = several ? PyTuple_GET_SIZE(returned) : 1;
-    pobj_object_lock(&node->head);
-    bool fits = count == node->input_count;
-    pobj_object_unlock(&node->head);
-    for (Py_ssize_t i = 0; fits && i < count; i++) {
-        origin from = origin_of_input(&node->inputs[i]);
-        pobj_tensor *grad = as_tensor(values[i]);
-        fits = values[i] == Py_None ||
-               (grad && from.target &&
-                same_plain_shape(atomic_load(&grad->geometry), geometry_at(from)));
+    int fits = count == input_count_of(node);
+    for (Py_ssize_t i = 0; fits > 0 && i < count; i++) {
+        origin to = origin_of_input(&node->inputs[i]);
+        fits = to.target ? gradient_fits(values[i], to) : values[i] == Py_None;
     }
-    PyObject *list = fits ? PyList_New(count) : Py_None;
+    PyObject *list = fits < 0 ? NULL : fits ? PyList_New(count) : Py_None;
     for (Py_ssize_t i = 0; fits && list && i < count; i++)
         PyList_SET_ITEM(list, i, Py_NewRef(values[i]));
     return list;
@@ -203,6 +233,8 @@ static PyMethodDef node_methods[] = {
     {"_commit_plain", node_commit_plain, METH_O, NULL},
     {"_restore_saved", node_restore, METH_O, NULL},
     {"_accept_plain", node_accept, METH_O, NULL},
+    {"_gradient_fits", node_fits, METH_VARARGS, NULL},
+    {"_is_fresh", node_is_fresh, METH_O, NULL},
     {"_unsave", node_unsave, METH_O, NULL},
     {0},
 };

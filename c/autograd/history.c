@@ -18,16 +18,22 @@ pobj_tensor *checked_tensor(PyObject *value)
     return NULL;
 }
 
+/* A writer that fork() left behind, or a daemon thread that the exit has stopped, never ends. */
+static bool is_live(uint32_t writer)
+{
+    return writer && writer == atomic_load(pobj_unstable->fork_epoch) && !Py_IsFinalizing();
+}
+
 uint32_t settled_version(pobj_storage *storage)
 {
     uint32_t version = atomic_load(&storage->version); /* first: a writer locks, then counts */
-    return version - (atomic_load(&storage->writer) == atomic_load(pobj_unstable->fork_epoch));
+    return version - is_live(atomic_load(&storage->writer));
 }
 
 bool try_write(pobj_storage *storage)
 {
     uint32_t epoch = atomic_load(pobj_unstable->fork_epoch), seen = atomic_load(&storage->writer);
-    return seen != epoch && atomic_compare_exchange_strong(&storage->writer, &seen, epoch);
+    return !is_live(seen) && atomic_compare_exchange_strong(&storage->writer, &seen, epoch);
 }
 
 static POBJ_COLD int refuse_released(PyObject *tensor, snapshot *shot)

@@ -12,10 +12,11 @@ typedef struct {
     uint64_t thread;
     mode_flags flags;
     PyObject *state; /* Python's, or NULL */
-    PyObject *outer; /* for the open with blocks: (the grad flag before the innermost, the rest) or
-                        None */
+    PyObject *outer; /* None, or the innermost with block: (the grad flag before it, the next, its
+                        layer) */
 } Mode;
 
+POBJ_THREAD_LOCAL PyObject *running_layer;
 static PyObject *variable, *enabled_attribute;
 
 static int mode_traverse(PyObject *self, visitproc visit, void *arg)
@@ -110,7 +111,9 @@ PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *args, siz
         return NULL;
     bool before = mode->flags.grad;
     mode->flags.grad = grad;
-    PyObject *result = PyObject_Vectorcall(function, args, count, keywords);
+    PyObject *result = keywords && PyDict_Check(keywords)
+                           ? PyObject_VectorcallDict(function, args, count, keywords)
+                           : PyObject_Vectorcall(function, args, count, keywords);
     mode->flags.grad = before;
 
     PyObject *error = PyErr_GetRaisedException();
@@ -153,7 +156,7 @@ static PyObject *replace_mode(Mode *mode, mode_flags flags, PyObject *state, PyO
 
 static PyObject *replace_grad_state(Mode *mode, PyObject *pair)
 {
-    if (!PyTuple_CheckExact(pair) || PyTuple_GET_SIZE(pair) != 2) {
+    if (!PyTuple_CheckExact(pair) || PyTuple_GET_SIZE(pair) < 2) {
         Py_DECREF(mode);
         return PyErr_Format(PyExc_TypeError, "expected what get_grad() gave");
     }
@@ -202,7 +205,9 @@ static PyObject *switch_enter(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     PyObject *enabled = PyObject_GetAttr(self, enabled_attribute);
     Mode *mode = enabled ? current_mode() : NULL;
-    PyObject *outer = mode ? grad_state_of(mode) : NULL;
+    PyObject *outer = mode ? PyTuple_Pack(3, mode->flags.grad ? Py_True : Py_False, mode->outer,
+                                          running_layer ? running_layer : Py_None)
+                           : NULL;
     bool entered = outer && replace_mode((Mode *)Py_NewRef(mode),
                                          (mode_flags){enabled == Py_True, mode->flags.watched},
                                          mode->state, outer);

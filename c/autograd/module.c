@@ -65,9 +65,10 @@ static int exec_module(PyObject *module)
         return -1;
     if (!ready)
         TensorBase_Type.tp_base = NodeBase_Type.tp_base = pobj_unstable->wrapper_type;
+    Shape_Type.tp_base = &PyTuple_Type;
     ready = true;
-    PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type, &Op_Type, &Sweep_Type,
-                             &GradSwitch_Type};
+    PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type,   &Op_Type,
+                             &Sweep_Type,      &GradSwitch_Type, &Shape_Type};
     PyMethodDef *groups[] = {policy_functions,  mode_functions,  tensor_functions,
                              storage_functions, write_functions, running_functions};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)

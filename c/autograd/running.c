@@ -1,63 +1,135 @@
-/* Which layers are running: the innermost on this thread, and whether any is on any thread. */
+/* The calls of layers that are in progress, on any thread.
+ *
+ * A layer may hand its tensors to a pool, whose threads must not be warned for reading them. So
+ * each call is listed for as long as it lasts, and _running.py looks through the list before it
+ * warns. The list is in shards, so that threads which run layers do not write to one place.
+ *
+ * An entry borrows from its call. Its thread removes it, and a reader takes references, under the
+ * shard's mutex. No Python code runs there, so os.fork() never finds one held. */
 #include "autograd.h"
 
-enum { COUNTERS = 64 };
+enum { SHARDS = 64, FEW = 8 };
 
-/* Apart, so that threads which run layers do not write to one place. */
-static struct {
-    _Alignas(128) _Atomic int calls;
-} counters[COUNTERS];
+typedef struct {
+    PyObject *context, *args, *kwargs;
+    pobj_moment began;
+} call;
 
-static POBJ_THREAD_LOCAL struct running {
-    PyObject *layer; /* borrowed from the call */
-    _Atomic int *calls;
-} running;
+static struct shard {
+    _Alignas(128) PyMutex mutex;
+    call *calls;
+    size_t count, capacity;
+} shards[SHARDS];
 
-static PyObject *call_layer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
-                            PyObject *keywords)
+static struct shard *own_shard(void) { return &shards[PyThreadState_Get()->id % SHARDS]; }
+
+static bool enlist(struct shard *shard, call entry)
 {
-    static _Atomic unsigned threads;
-    if (count < 3)
-        return PyErr_Format(PyExc_TypeError, "call_layer() needs a layer, a mode and a function");
-    struct running *own = &running;
-    if (POBJ_UNLIKELY(!own->calls))
-        own->calls = &counters[atomic_fetch_add(&threads, 1) % COUNTERS].calls;
-    PyObject *outer = own->layer;
-    own->layer = args[0];
-    atomic_fetch_add(own->calls, 1);
-    PyObject *result =
-        args[1] == Py_None
-            ? PyObject_Vectorcall(args[2], args + 3, (size_t)count - 3, keywords)
-            : call_in_mode(args[1] == Py_True, args[2], args + 3, (size_t)count - 3, keywords);
-    atomic_fetch_sub(own->calls, 1);
-    own->layer = outer;
+    PyMutex_Lock(&shard->mutex);
+    bool room =
+        pobj_reserve((void **)&shard->calls, &shard->capacity, shard->count, 1, sizeof entry);
+    if (room)
+        shard->calls[shard->count++] = entry;
+    PyMutex_Unlock(&shard->mutex);
+    return room;
+}
+
+static void unlist(struct shard *shard, uint64_t serial)
+{
+    PyMutex_Lock(&shard->mutex);
+    for (size_t i = shard->count; i--;) {
+        if (shard->calls[i].began.serial == serial) {
+            shard->calls[i] = shard->calls[--shard->count];
+            break;
+        }
+    }
+    PyMutex_Unlock(&shard->mutex);
+}
+
+PyObject *call_layer(PyObject *layer, bool forward, PyObject *function, PyObject *context,
+                     PyObject *args, PyObject *kwargs)
+{
+    size_t count = 1 + (size_t)PyTuple_GET_SIZE(args);
+    struct shard *shard = own_shard();
+    call entry = {context, args, kwargs ? kwargs : Py_None, pobj_unstable->now()};
+    PyObject *local[FEW], **stack = count <= FEW ? local : pobj_alloc(count * sizeof *stack);
+    PyObject *result = NULL;
+    if (stack && enlist(shard, entry)) {
+        stack[0] = context;
+        memcpy(stack + 1, &PyTuple_GET_ITEM(args, 0), (count - 1) * sizeof *stack);
+        PyObject *outer = running_layer;
+        running_layer = layer;
+        result = forward ? call_in_mode(false, function, stack, count, kwargs)
+                         : PyObject_VectorcallDict(function, stack, count, kwargs);
+        running_layer = outer;
+        unlist(shard, entry.began.serial);
+    } else {
+        PyErr_NoMemory();
+    }
+    if (stack != local)
+        free(stack);
     return result;
 }
 
-static PyObject *running_layer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+static PyObject *call_layer_function(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                     Py_ssize_t count)
 {
-    return Py_NewRef(running.layer ? running.layer : Py_None);
+    if (!check_count("call_layer", count, 6))
+        return NULL;
+    if (!PyTuple_Check(args[4]) || (args[5] != Py_None && !PyDict_Check(args[5])))
+        return PyErr_Format(PyExc_TypeError, "call_layer() needs a tuple, and a dict or None");
+    return call_layer(args[0], args[1] == Py_True, args[2], args[3], args[4],
+                      args[5] == Py_None ? NULL : args[5]);
 }
 
-static PyObject *any_layer_runs(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+/* Appends the shard's calls. One that ends meanwhile can move another down, so it goes downwards.
+ */
+static int report_calls(struct shard *shard, PyObject *list)
 {
-    bool found = running.layer;
-    for (size_t i = 0; !found && i < COUNTERS; i++)
-        found = atomic_load(&counters[i].calls) > 0;
-    return PyBool_FromLong(found);
+    for (size_t i = SIZE_MAX; i;) {
+        call entry = {0};
+        PyMutex_Lock(&shard->mutex);
+        if ((i = i < shard->count ? i : shard->count)) {
+            entry = shard->calls[--i];
+            Py_INCREF(entry.context), Py_INCREF(entry.args), Py_INCREF(entry.kwargs);
+        }
+        PyMutex_Unlock(&shard->mutex);
+        if (!entry.context)
+            break;
+        PyObject *item = Py_BuildValue("NNNN", entry.context, entry.args, entry.kwargs,
+                                       moment_to_python(entry.began));
+        int status = item ? PyList_Append(list, item) : -1;
+        Py_XDECREF(item);
+        if (status < 0)
+            return -1;
+    }
+    return 0;
 }
 
-static PyObject *forget_running_layers(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+static PyObject *running_calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    for (size_t i = 0; i < COUNTERS; i++)
-        atomic_store(&counters[i].calls, 0);
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < SHARDS; i++)
+        if (report_calls(&shards[i], list) < 0)
+            Py_CLEAR(list);
+    return list;
+}
+
+static PyObject *get_running_layer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return Py_NewRef(running_layer ? running_layer : Py_None);
+}
+
+static PyObject *forget_running_calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    memset(shards, 0, sizeof shards);
     Py_RETURN_NONE;
 }
 
 PyMethodDef running_functions[] = {
-    {"call_layer", AS_METHOD(call_layer), METH_FASTCALL | METH_KEYWORDS, NULL},
-    {"running_layer", running_layer, METH_NOARGS, NULL},
-    {"any_layer_runs", any_layer_runs, METH_NOARGS, NULL},
-    {"forget_running_layers", forget_running_layers, METH_NOARGS, NULL},
+    {"call_layer", AS_METHOD(call_layer_function), METH_FASTCALL, NULL},
+    {"running_layer", get_running_layer, METH_NOARGS, NULL},
+    {"running_calls", running_calls, METH_NOARGS, NULL},
+    {"forget_running_calls", forget_running_calls, METH_NOARGS, NULL},
     {0},
 };

@@ -256,6 +256,20 @@ static PyObject *give(Sweep *sweep, PyObject *list)
     return status < 0 ? NULL : Py_None;
 }
 
+/* Gives up the claim on the current node, or takes it again: its hooks may differentiate it. */
+static PyObject *hold(Sweep *sweep, PyObject *flag)
+{
+    if (sweep->current == NO_VERTEX || !sweep->graph.vertices[sweep->current].runs ||
+        sweep->claimed == (flag == Py_True))
+        return PyErr_Format(PyExc_RuntimeError, "the sweep is at no node to claim or let go");
+    if (sweep->claimed)
+        settle_node(current_node(sweep), sweep->retain, false);
+    else if (claim_node(current_node(sweep), sweep->retain) < 0)
+        return NULL;
+    sweep->claimed = !sweep->claimed;
+    Py_RETURN_NONE;
+}
+
 static PyObject *seed(Sweep *sweep, PyObject *args)
 {
     Py_ssize_t i;
@@ -308,6 +322,7 @@ static PyObject *sweep_next(PyObject *self) { return alone(advance, self, NULL);
 ALONE(take)
 ALONE(run)
 ALONE(give)
+ALONE(hold)
 ALONE(seed)
 ALONE(reaches)
 ALONE(finish)
@@ -364,13 +379,10 @@ static void sweep_dealloc(PyObject *self)
 }
 
 static PyMethodDef sweep_methods[] = {
-    {"seed", sweep_seed, METH_VARARGS, NULL},
-    {"reaches", sweep_reaches, METH_O, NULL},
-    {"take", sweep_take, METH_O, NULL},
-    {"run", sweep_run, METH_VARARGS, NULL},
-    {"give", sweep_give, METH_O, NULL},
-    {"close", sweep_finish, METH_NOARGS, NULL},
-    {0},
+    {"seed", sweep_seed, METH_VARARGS, NULL},   {"reaches", sweep_reaches, METH_O, NULL},
+    {"take", sweep_take, METH_O, NULL},         {"run", sweep_run, METH_VARARGS, NULL},
+    {"give", sweep_give, METH_O, NULL},         {"hold", sweep_hold, METH_O, NULL},
+    {"close", sweep_finish, METH_NOARGS, NULL}, {0},
 };
 
 PyTypeObject Sweep_Type = {

@@ -113,6 +113,36 @@ static PyObject *tensor_refill(PyObject *self, PyObject *value)
     Py_RETURN_NONE;
 }
 
+static bool same_places(const pobj_geometry *a, const pobj_geometry *b)
+{
+    bool same = a->dtype == b->dtype && a->ndim == b->ndim && a->offset == b->offset;
+    for (int i = 0; same && i < a->ndim; i++)
+        same = a->dims[i] == b->dims[i] &&
+               (a->dims[i] <= 1 || a->dims[a->ndim + i] == b->dims[a->ndim + i]);
+    return same;
+}
+
+static PyObject *tensor_rebind(PyObject *self, PyObject *source)
+{
+    snapshot shot;
+    pobj_tensor *tensor = checked_tensor(self);
+    if (!tensor || take_snapshot(source, WITH_DATA, &shot) < 0)
+        return NULL;
+    bool same = same_places(atomic_load(&tensor->geometry), shot.geometry);
+    pobj_field edge = pobj_edge_of(&shot.storage->head);
+    if (same) {
+        pobj_object_lock(&tensor->head);
+        edge = pobj_edge_swap(&tensor->storage, edge);
+        tensor->rewrites = atomic_load(&shot.storage->rewrites);
+        tensor->accumulates = false;
+        if (tensor->requires_grad && !pobj_target(tensor->grad_fn))
+            atomic_store(&shot.storage->of_parameter, true);
+        pobj_object_unlock(&tensor->head);
+    }
+    pobj_edge_drop(edge);
+    return PyBool_FromLong(same);
+}
+
 static PyObject *tensor_origin(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     snapshot shot;
@@ -167,6 +197,7 @@ static PyMethodDef tensor_methods[] = {
     {"_export", tensor_export, METH_O, NULL},
     {"_peek_storage", tensor_peek_storage, METH_NOARGS, NULL},
     {"_refill", tensor_refill, METH_O, NULL},
+    {"_rebind", tensor_rebind, METH_O, NULL},
     {"_origin", tensor_origin, METH_NOARGS, NULL},
     {"_check_history", tensor_check_history, METH_NOARGS, NULL},
     {"_alias", tensor_alias, METH_VARARGS, NULL},
@@ -205,7 +236,7 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     const pobj_geometry *geometry = atomic_load(&tensor->geometry);
     switch ((intptr_t)closure) {
     case SHAPE:
-        return shape_of(geometry);
+        return public_shape_of(geometry);
     case NDIM:
         return PyLong_FromLong(geometry->ndim);
     case DTYPE:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _native, _warning
 from ._convert import as_operands, as_tensor, is_tensor
+from ._layers._running import is_a_layers_business
 from ._layout import whole
 from ._nests import flatten, rebuild, tensors_in, walk
 from ._ops._table import BY_UFUNC
@@ -24,7 +25,7 @@ def _values(tensor: Tensor) -> NDArray[Any]:
 
 def _warn_if_recording(tensor: Tensor) -> None:
     # A layer may hand its work to other threads, and those record.
-    if tensor.requires_grad and _native.is_grad_enabled() and not _native.any_layer_runs():
+    if tensor.requires_grad and _native.is_grad_enabled() and not is_a_layers_business(tensor):
         _warning.warn(
             "another library is taking the values of a tensor that needs a gradient, and none "
             "will flow back through it: use the tensor's own ops, or call numpy() or detach() on "

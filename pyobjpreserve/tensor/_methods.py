@@ -12,6 +12,7 @@ import numpy as np
 
 from . import _inplace, _native, _warning
 from ._convert import as_operand
+from ._layers._running import is_a_layers_business
 from ._layout import values_of
 from ._native import TensorBase
 from ._nests import PYTHON_SCALARS
@@ -40,7 +41,7 @@ def _augmented(symbol: str, operator: str, remedy: str) -> Callable[[Tensor, Any
     """``x += y`` and the like, which bind a new tensor and so never update a parameter."""
 
     def method(self: Tensor, other: Any) -> Any:
-        if self.is_leaf and self.requires_grad and not _native.any_layer_runs():
+        if self.is_leaf and self.requires_grad and not is_a_layers_business(self):
             _warning.warn(
                 f"`x {symbol} y` binds x to a new tensor, and leaves the parameter as it was: to "
                 f"update it, use {remedy} under no_grad(); otherwise write x = x {symbol[:-1]} y"

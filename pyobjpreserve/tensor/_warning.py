@@ -5,8 +5,6 @@ import warnings
 
 import numpy as np
 
-from . import _native
-
 # With no separator at the end, "pyobjpreserve" would also match a user's "pyobjpreserve_demo.py".
 _NOT_THE_USERS = tuple(
     folder + os.sep
@@ -18,10 +16,6 @@ class GradientWarning(UserWarning):
     """The program is legal, but a gradient is probably being lost or rerouted."""
 
     __module__ = "pyobjpreserve.tensor"
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_native.forget_running_layers)
 
 
 def warn(message: str) -> None:

@@ -289,3 +289,15 @@ def test_integer_outputs_carry_history(dtype):
     close(x.grad, [0.25, 0.25])
     rounded.apply(x).backward(const(0.5, 1.5))
     close(x.grad, [0.75, 1.75])
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("wrap", [lambda value: value, lambda value: [value]])
+def test_a_gradient_with_no_axes_serves_an_input_of_one_element(wrap, create_graph):
+    x = leaf(3)
+    Sum = layer(lambda ctx, given: const(1), lambda ctx, grad: wrap((grad * 5).sum()))
+    (found,) = pt.grad(Sum.apply(wrap(x * 2)), x, create_graph=create_graph)
+    Sum.apply(wrap(x)).backward()
+    assert (found.tolist(), x.grad.tolist()) == ([10], [5])
+    with pytest.raises(ValueError, match=r"returned shape \(\), but it needs"):
+        Sum.apply(wrap(leaf(1, 2))).backward()

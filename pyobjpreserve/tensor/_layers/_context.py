@@ -170,10 +170,10 @@ class PyLayerContext(Node):
         layer = self._layer_class
         try:
             if len(grads) == 1 and self._output_nest is None:
-                returned = call_layer(layer, None, layer.backward, self, grads[0])
+                returned = call_layer(layer, False, layer.backward, self, (grads[0],), None)
             else:
                 arguments = _slots.backward_arguments(self, grads)
-                returned = call_layer(layer, None, layer.backward, self, *arguments)
+                returned = call_layer(layer, False, layer.backward, self, tuple(arguments), None)
         finally:
             if self._packed_saved is not None and this_pass.scratch:
                 this_pass.scratch.pop(self, None)

@@ -47,22 +47,22 @@ class Output(NamedTuple):
 
 
 def classify(
-    name: str,
+    ctx: PyLayerContext,
     tensor: Tensor,
     given: Input | None,
-    began: _native.Moment,
     *,
     stopped: bool,
     recording: bool,
 ) -> Output:
     """Decide for one tensor, which has not been returned before."""
     if given is None:
-        is_new = _native.made_since(tensor, began)
-        if is_new and tensor.is_leaf and not tensor.requires_grad:
+        if ctx._is_fresh(tensor):
             return Output(tensor, stopped=stopped)
         # A result has no history of its own just because forward cleared its stop_gradient.
+        is_new = _native.made_since(tensor, ctx._node_made)
         is_result = not tensor.requires_grad or (is_new and tensor.is_leaf)
         return Output(_alias(tensor), tensor if is_result else None, stopped=stopped)
+    name = ctx._layer_class.__name__
     apart = stopped or given.not_inplace
     if not recording:
         return Output(_alias(tensor) if apart else tensor)
@@ -114,7 +114,7 @@ def _check_in_place(name: str, tensor: Tensor, given: Input) -> None:
 def _classify_all(
     ctx: PyLayerContext, inputs: Sequence[Tensor], tensors: list[Tensor], recording: bool
 ) -> list[Output]:
-    name, began = ctx._layer_class.__name__, ctx._node_made
+    name = ctx._layer_class.__name__
     stopped, not_inplace, dirty = (set(map(id, each)) for each in ctx._output_marks or Marks())
     positions = {id(tensor): position for position, tensor in enumerate(inputs)}
     if dirty and not dirty <= positions.keys() & set(map(id, tensors)) - not_inplace:
@@ -132,7 +132,7 @@ def _classify_all(
             outputs.append(Output(_alias(tensor), None, -1 if at is None else at, key in stopped))
         else:
             outputs.append(
-                classify(name, tensor, given, began, stopped=key in stopped, recording=recording)
+                classify(ctx, tensor, given, stopped=key in stopped, recording=recording)
             )
         seen.add(key)
     return outputs

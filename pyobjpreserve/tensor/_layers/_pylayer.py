@@ -47,14 +47,11 @@ class PyLayer:
         """Run ``forward``, and record the call if an input needs a gradient."""
         ctx = cls._backward_function()
         values = _slots.in_signature_order(ctx, args, kwargs) if kwargs else args
-        recording = ctx._link_inputs(values, True)
+        recording = ctx._link_inputs(values, _nests.CONTAINERS)
         if recording is None:
             return _apply_in_full(ctx, args, kwargs)
         try:
-            if kwargs:
-                returned = call_layer(cls, False, cls.forward, ctx, *args, **kwargs)
-            else:
-                returned = call_layer(cls, False, cls.forward, ctx, *args)
+            returned = call_layer(cls, True, cls.forward, ctx, args, kwargs or None)
         except BaseException as error:
             _name_layer(error, cls)
             _abandon(ctx, [value for value in values if is_tensor(value)])
@@ -89,10 +86,10 @@ def _apply_in_full(ctx: PyLayerContext, args: tuple[Any, ...], kwargs: dict[str,
     if layout is not None:
         args, kwargs, inputs = _slots.replicate_inputs(layout, slots, args, kwargs)
     ctx._input_slots = slots
-    recording = bool(ctx._link_inputs(tuple(inputs), False))
+    recording = bool(ctx._link_inputs(tuple(inputs), None))
     given = _anomaly.worst(inputs) if state.anomaly else 0
 
-    forward = functools.partial(call_layer, layer, False, layer.forward, ctx, *args, **kwargs)
+    forward = functools.partial(call_layer, layer, True, layer.forward, ctx, args, kwargs)
     try:
         returned = _modes.call_with({"inside_node": True}, forward) if state.anomaly else forward()
     except BaseException as error:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .._tensor import Tensor
     from ._context import PyLayerContext
 
-_MAY_HOLD_INPUTS = _native.constant((_native.TensorBase, list, tuple, dict))
+_MAY_HOLD_INPUTS: _nests.Kinds = _native.constant((_native.TensorBase, *_nests.CONTAINERS))
 
 
 class Slot(NamedTuple):
@@ -77,13 +77,13 @@ def find_inputs(
         if is_tensor(value):
             inputs.append(value)
             slots.append(Slot(key, first, first + 1, None, 1))
-        elif isinstance(value, (list, tuple)):
+        elif isinstance(value, _nests.SEQUENCES):
             places = tuple(i for i, item in enumerate(value) if is_tensor(item))
             inputs += [value[i] for i in places]
             if places:
                 slots.append(Slot(key, first, len(inputs), places, len(value)))
             _warn_if_hidden(ctx, key, [item for item in value if not is_tensor(item)])
-        elif isinstance(value, dict):
+        elif isinstance(value, _nests.CONTAINERS):
             _warn_if_hidden(ctx, key, value)
     return slots, inputs
 
@@ -159,7 +159,7 @@ def input_gradients(ctx: PyLayerContext, returned: Any) -> list[Any]:
                     "ctx.mark_dirty()"
                 )
             values[i] = None
-        elif grad is not None and not (is_tensor(grad) and grad.shape == shapes[i]):
+        elif not ctx._gradient_fits(i, grad):
             found = f"shape {grad.shape}" if is_tensor(grad) else f"a {type(grad).__name__}"
             raise _wrong(ctx, i, f"{found}, but it needs a Tensor of shape {shapes[i]}, or None")
     return values

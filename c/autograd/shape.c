@@ -1,0 +1,75 @@
+/* The type of `tensor.shape`: a tuple that also equals, and adds to, a list, as Paddle's does.
+ *
+ * It is in C because shapes are compared on every hot path. A Shape never changes, so nothing
+ * races here. */
+#include "autograd.h"
+
+/* Consumes a tuple. NULL passes through. */
+static PyObject *as_shape(PyObject *sizes)
+{
+    PyObject *shape = sizes ? PyType_GenericAlloc(&Shape_Type, PyTuple_GET_SIZE(sizes)) : NULL;
+    for (Py_ssize_t i = 0; shape && i < PyTuple_GET_SIZE(sizes); i++)
+        PyTuple_SET_ITEM(shape, i, Py_NewRef(PyTuple_GET_ITEM(sizes, i)));
+#if PY_VERSION_HEX >= 0x030E0000
+    if (shape)
+        ((PyTupleObject *)shape)->ob_hash = -1; /* not computed yet */
+#endif
+    Py_XDECREF(sizes);
+    return shape;
+}
+
+PyObject *public_shape_of(const pobj_geometry *geometry)
+{
+    PyObject *sizes = shape_of(geometry);
+    if (sizes && !PyTuple_Check(sizes))
+        Py_SETREF(sizes, PySequence_Tuple(sizes));
+    return as_shape(sizes);
+}
+
+static PyObject *shape_compare(PyObject *self, PyObject *other, int how)
+{
+    PyObject *sizes = PyList_Check(other) ? PyList_AsTuple(other) : Py_NewRef(other);
+    PyObject *result = sizes ? PyTuple_Type.tp_richcompare(self, sizes, how) : NULL;
+    Py_XDECREF(sizes);
+    return result;
+}
+
+static Py_hash_t shape_hash(PyObject *self) { return PyTuple_Type.tp_hash(self); }
+
+/* With a list on the left the sum is a list, and otherwise a Shape. */
+static PyObject *shape_add(PyObject *left, PyObject *right)
+{
+    if (!(PyList_Check(left) || PyTuple_Check(left)) ||
+        !(PyList_Check(right) || PyTuple_Check(right)))
+        Py_RETURN_NOTIMPLEMENTED;
+    PyObject *sum = PySequence_List(left);
+    if (sum && PyList_Extend(sum, right) < 0)
+        Py_CLEAR(sum);
+    if (sum && !PyList_Check(left))
+        Py_SETREF(sum, as_shape(PyList_AsTuple(sum)));
+    return sum;
+}
+
+static PyObject *shape_item(PyObject *self, PyObject *index)
+{
+    PyObject *item = PyTuple_Type.tp_as_mapping->mp_subscript(self, index);
+    return PySlice_Check(index) ? as_shape(item) : item;
+}
+
+/* As a plain tuple, so that no pickle names this class. */
+static PyObject *shape_reduce(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    return Py_BuildValue("O(N)", &PyTuple_Type, PyTuple_GetSlice(self, 0, PY_SSIZE_T_MAX));
+}
+
+PyTypeObject Shape_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pyobjpreserve.tensor._native.Shape",
+    .tp_doc = "The size of each axis: a tuple that also equals, and adds to, a list.",
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_richcompare = shape_compare,
+    .tp_hash = shape_hash,
+    .tp_as_number = &(PyNumberMethods){.nb_add = shape_add},
+    .tp_as_mapping = &(PyMappingMethods){.mp_subscript = shape_item},
+    .tp_methods = (PyMethodDef[]){{"__reduce__", shape_reduce, METH_NOARGS, NULL}, {0}},
+};
