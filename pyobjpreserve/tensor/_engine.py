@@ -202,6 +202,8 @@ def _arrive(
     grads = sweep.take(not runs or hooked or vertex._node_op is None)
     if not (is_leaf or hooked or captured or vertex._grad_retainers):
         return grads
+    if hooked and runs:  # a hook may differentiate its own node
+        sweep.hold(False)
     for index, grad in enumerate(grads):
         if grad is None:
             continue
@@ -214,6 +216,8 @@ def _arrive(
             results += [(tensor, grad.clone()) for tensor in _hooks.retainers(vertex, index)]
         elif vertex.requires_grad:
             results.append((vertex, grad))
+    if hooked and runs:
+        sweep.hold(True)
     return grads
 
 
