@@ -19,7 +19,7 @@ import numpy as np
 
 from . import _native
 from ._convert import as_constant, as_index, as_operand, is_tensor
-from ._graph import _changes, _hooks, _modes
+from ._graph import _changes, _helpers, _hooks, _modes
 from ._graph._packing import this_pass
 from ._layout import values_of
 from ._ops import _rules as rules
@@ -86,8 +86,10 @@ def _is_recorded(x: Tensor, other: Any, name: str) -> bool:
     return True
 
 
-def _update(x: Tensor, name: str, compute: Callable[[Tensor, Any], Tensor], other: Any) -> Tensor:
+def update(x: Tensor, name: str, compute: Callable[[Tensor, Any], Tensor], other: Any) -> Tensor:
     state = _modes.current()
+    if _helpers.active and state.replay is None:
+        _helpers.before_write(x, name)
     while True:
         version, began = _version_in_turn(x), time.monotonic()
         recorded = _is_recorded(x, other, name)
@@ -105,7 +107,7 @@ def _update(x: Tensor, name: str, compute: Callable[[Tensor, Any], Tensor], othe
     if recorded:
         _hooks.follow_history(x)
     for reader in state.readers:
-        reader.derived(x, (new,))
+        reader.derived(x, (name, new))
     return x
 
 
@@ -123,17 +125,17 @@ def _fitted(new: Tensor, x: Tensor, name: str) -> Tensor:
 
 def add_(x: Tensor, y: Any) -> Tensor:
     """Add ``y`` to ``x`` in place, and return ``x``."""
-    return _update(_target(x), "add_()", rules.ADD, as_operand(y, x))
+    return update(_target(x), "add_()", rules.ADD, as_operand(y, x))
 
 
 def subtract_(x: Tensor, y: Any) -> Tensor:
     """Subtract ``y`` from ``x`` in place, and return ``x``."""
-    return _update(_target(x), "subtract_()", rules.SUBTRACT, as_operand(y, x))
+    return update(_target(x), "subtract_()", rules.SUBTRACT, as_operand(y, x))
 
 
 def multiply_(x: Tensor, y: Any) -> Tensor:
     """Multiply ``x`` by ``y`` in place, and return ``x``."""
-    return _update(_target(x), "multiply_()", rules.MULTIPLY, as_operand(y, x))
+    return update(_target(x), "multiply_()", rules.MULTIPLY, as_operand(y, x))
 
 
 def zero_(x: Tensor) -> Tensor:
@@ -160,17 +162,19 @@ def _assign(x: Tensor, index: tuple[Any, ...], value: Any, name: str) -> Tensor:
     if not is_tensor(value):
         value = _native.adopt(as_constant(value, x.dtype))
     state = _modes.current()
+    if _helpers.active and state.replay is None:
+        _helpers.before_write(x, name)
     while True:
         version, began = _version_in_turn(x), time.monotonic()
         if _is_recorded(x, value, name) or x._layout is not None:
-            return _update(x, name, lambda old, new: rules.ASSIGN(old, new, index), value)
+            return update(x, name, lambda old, new: rules.ASSIGN(old, new, index), value)
         if state.replay is not None and state.replay.skips_write(x, False):
             return x
         heir = _check_constants(x, index, value) if _native.is_grad_enabled() else None
         for reader in state.readers:
             reader.read(x, False)
             reader.read(value, False)
-            reader.derived(x, (x, value))
+            reader.derived(x, (name, x, value, index))
         # With no history to make, touch only the selected elements. Fail before counting a version.
         values = np.empty(x._peek_array()[index].shape, x.dtype)
         values[...] = value._peek_array() if value._layout is None else values_of(value)

@@ -11,6 +11,8 @@ from .. import _native
 from .._native import is_grad_enabled
 
 if TYPE_CHECKING:
+    from numpy.random import Generator as Random
+
     from .._tensor import Tensor
 
 type Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Any]]
@@ -23,7 +25,10 @@ class Reader(Protocol):
         """``as_values``: not for an op, an alias or a saved record, so they could go anywhere."""
 
     def derived(self, result: Tensor, operands: Iterable[Any]) -> None:
-        """An op or a write has computed ``result`` from the operands."""
+        """An op or a write has computed ``result`` from the operands, its name first."""
+
+    def draws(self, form: Any, generator: Random) -> None:
+        """Random numbers of this kind and shape are about to be drawn."""
 
 
 class Replay(Protocol):
@@ -108,9 +113,8 @@ def _in_mode(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         before = _native.get_grad()
         try:
-            _set_grad(
-                enabled
-            )  # not call_with_grad, whose mode a task made here would lose on return
+            # As a with block does. A task made here would lose call_with_grad's mode on return.
+            _native.set_grad((enabled, (*before, _native.running_layer())))
             return function(*args, **kwargs)
         finally:
             _native.set_grad(before)

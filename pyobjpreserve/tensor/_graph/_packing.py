@@ -50,6 +50,10 @@ def exact[F: Callable[..., Any]](unpack: F) -> F:
     return unpack
 
 
+def is_exact(unpack: Callable[..., Any]) -> bool:
+    return getattr(unpack, "_is_exact", False) is True
+
+
 class Packed:
     """What ``pack`` made of a tensor, and what it takes to give the result its history back."""
 
@@ -69,8 +73,7 @@ class Packed:
         self.version, self.key = tensor.inplace_version, tensor._storage_key
         pack, self.unpack_hook = hooks
         for_layer = node is not None and node._node_op is None
-        is_exact = for_layer and getattr(self.unpack_hook, "_is_exact", False) is True
-        self.original = weakref.ref(tensor) if is_exact else None
+        self.original = weakref.ref(tensor) if for_layer and is_exact(self.unpack_hook) else None
         self.value = _call_hook(pack, tensor, self.key)
         # A hook that keeps the tensor itself means to keep its data, released later or not.
         self.kept = storage if self.value is tensor else None

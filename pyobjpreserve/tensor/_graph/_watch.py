@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def after_op(op: _native.Op, args: tuple[Any, ...], result: Tensor) -> None:
     state = _modes.current()
     for reader in state.readers:
-        reader.derived(result, args)
+        reader.derived(result, (op.name, *args))
     node = result.grad_fn if state.anomaly or state.hooks else None
     if state.anomaly:
         stack = _anomaly.forward_stack()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._convert import as_dtype, as_integers, as_tensor, dtype_or_default
+from .._graph import _modes
 from .._native import adopt
 from ._rules import WHERE
 from ._table import public, public_function
@@ -66,6 +67,14 @@ def _generator() -> np.random.Generator:
     return _own.generator
 
 
+def _source(*form: Any) -> np.random.Generator:
+    """The generator, about to draw numbers of this kind and shape."""
+    generator = _generator()
+    for reader in _modes.current().readers:
+        reader.draws(form, generator)
+    return generator
+
+
 def position() -> Any:
     """Where this thread's stream stands."""
     return _generator().bit_generator.state
@@ -119,14 +128,14 @@ def _form(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtyp
 def randn(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
     """Draws from the standard normal distribution."""
     sizes, wanted, drawn = _form(shape, dtype)
-    return adopt(_generator().standard_normal(sizes, drawn).astype(wanted, copy=False))
+    return adopt(_source("randn", sizes).standard_normal(sizes, drawn).astype(wanted, copy=False))
 
 
 @public_function
 def rand(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
     """Uniform draws from [0, 1)."""
     sizes, wanted, drawn = _form(shape, dtype)
-    values = _generator().random(sizes, drawn).astype(wanted, copy=False)
+    values = _source("rand", sizes).random(sizes, drawn).astype(wanted, copy=False)
     if wanted == np.float16:  # rounding can reach 1
         values = np.minimum(values, 1 - np.finfo(np.float16).epsneg)
     return adopt(values)
@@ -146,7 +155,8 @@ def randint(
         raise TypeError(f"randint() needs an integer dtype, not {wanted}")
     if start >= end:
         raise ValueError(f"randint() has nothing to draw from [{start}, {end})")
-    return adopt(_generator().integers(start, end, as_integers(shape, "shape"), wanted))
+    sizes = as_integers(shape, "shape")
+    return adopt(_source("randint", sizes).integers(start, end, sizes, wanted))
 
 
 @public
@@ -157,6 +167,6 @@ def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
         raise ValueError(f"p must be a probability, not {p!r}")
     if not training or p == 0:
         return tensor
-    mask = np.asarray(_generator().random(tensor.shape) >= p)
+    mask = np.asarray(_source("dropout", tensor.shape).random(tensor.shape) >= p)
     kept = adopt(mask if tensor._layout is None else tensor._layout.agree(mask))
     return WHERE(kept, tensor * (1 / (1 - float(p)) if p < 1 else 0.0), 0)

@@ -2,7 +2,7 @@
 
 The function is recorded as usual, so gradients reach whatever it used, by any route. Only its saved
 tensors are replaced, by their numbers. The first that backward needs runs the function again, and
-the second run's saved tensors stand in for the first's.
+the second run's saved tensors stand in for the first's, if their fingerprints agree.
 """
 
 from __future__ import annotations
@@ -13,17 +13,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _native, _nests
 from .._graph import _hooks, _modes
-from .._graph._packing import ChangedInPlace, Packed, exact, this_pass
+from .._graph._helpers import Run
+from .._graph._packing import ChangedInPlace, Packed, exact, is_exact, this_pass
 from .._ops import _random
 from .._tensor import Tensor
-from ._inputs import GUARD, FirstRun, SecondRun
+from ._fingerprints import Fingerprint
+from ._inputs import FirstRun, SecondRun
+from ._matching import Saved, Wanted, match, values_of
+from ._recipes import Recipes, loss_between
 
 _PADDLE_OPTIONS = ("use_reentrant", "preserve_rng_state")  # either value is served alike
-_SAMPLES = 8
 
 
 def recompute[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -58,8 +60,14 @@ class _Segment:
         self.draws = _random.position()
         self.arguments: dict[int | str, Any] = {}
         self.first = FirstRun()
-        self.samples: list[NDArray[Any]] = []  # of each tensor that the first run saved
-        self.recording, self.wrote_to_packed = True, False
+        self.run = Run(self.name)
+        self.wanted: list[Wanted] = []  # by their numbers
+        # While the first run lasts. Ops often save one tensor twice.
+        self.fingerprints: dict[tuple[int, int], Fingerprint] = {}
+        # Only under a user's hooks, which may round the arguments that they pack.
+        self.packed_values: list[Fingerprint] = []
+        self.recipes: Recipes | None = None
+        self.wrote_to_packed = False
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = _modes.current()
@@ -71,14 +79,17 @@ class _Segment:
         self.first.begin(_nests.tensors_in(given))
         aliases = [value for key, value in given.items() if value is not originals[key]]
         versions = [alias.inplace_version for alias in aliases]
-        settings = {
-            "hooks": (*state.hooks, (self._number, self._saved)),
-            "readers": (*state.readers, self.first),
-        }
+        readers: tuple[_modes.Reader, ...] = (*state.readers, self.first)
+        if aliases and not all(is_exact(unpack) for _, unpack in state.hooks):
+            distinct = list({id(alias): alias for alias in aliases}.values())
+            self.packed_values, self.recipes = list(map(values_of, distinct)), Recipes(distinct)
+            readers += (self.recipes,)
+        settings = {"hooks": (*state.hooks, (self._number, self._saved)), "readers": readers}
         try:
-            return _modes.call_with(settings, self._call, given)
+            return self.run.call(_modes.call_with, settings, self._call, given)
         finally:
-            self.recording = False
+            self.recipes = None
+            self.fingerprints.clear()
             self.first.end()
             self.wrote_to_packed = any(
                 alias.inplace_version > version
@@ -110,8 +121,15 @@ class _Segment:
 
     def _number(self, tensor: Tensor) -> int:
         self.first.saved(tensor)
-        self.samples.append(_sample(tensor))
-        return len(self.samples) - 1
+        form, storage, version = tensor._alias(), tensor._peek_storage(), tensor.inplace_version
+        form.release_data()
+        values, key = None, (tensor._serial, version)
+        if tensor._storage_key not in self.first.versions:
+            values = self.fingerprints[key] = self.fingerprints.get(key) or values_of(tensor)
+        recipe = None if self.recipes is None else self.recipes.of(tensor)
+        reference = None if storage is None else weakref.ref(storage)
+        self.wanted.append(Wanted(form, reference, version, values, recipe))
+        return len(self.wanted) - 1
 
     @exact
     def _saved(self, number: int) -> Tensor:
@@ -121,64 +139,56 @@ class _Segment:
             replays = scratch[_Segment] = weakref.WeakKeyDictionary()
         if number not in replays.get(self, ()):
             replays[self] = self._replay()
-        saved: dict[int, tuple[Tensor, int]] = replays[self]
-        tensor, version = saved.pop(number)
+        saved: dict[int, Saved] = replays[self]
+        tensor, version, *_ = saved.pop(number)
         if tensor.has_data and tensor.inplace_version != version:
             raise ChangedInPlace(version, tensor.inplace_version)
         return tensor
 
-    def _replay(self) -> dict[int, tuple[Tensor, int]]:
+    def _replay(self) -> dict[int, Saved]:
         self.first.restore(self.name)
         packed = {id(v): v for v in self.arguments.values() if isinstance(v, Packed)}
         unpacked = {key: value.unpack(self.name) for key, value in packed.items()}
         if self.wrote_to_packed:  # the second run would start from other values, or skip the write
             raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
         given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments).items()}
-        saved: dict[int, tuple[Tensor, int]] = {}
-        samples: list[NDArray[Any]] = []
+        pairs = zip(self.packed_values, unpacked.values(), strict=False)
+        loss = loss_between((old, values_of(new, old)) for old, new in pairs)
+        recipes = None if loss is None else Recipes(list(unpacked.values()))
+        wanted = self.wanted.copy()  # the first run may still be adding to it
+        found: list[Saved] = []
+        fingerprints: dict[tuple[int, int], Fingerprint] = {}
 
         def keep(tensor: Tensor) -> Tensor:
-            alias = tensor._alias()
-            samples.append(_sample(alias))
-            saved[len(saved)] = alias, tensor.inplace_version
+            alias, version, values = tensor._alias(), tensor.inplace_version, None
+            # Now, while it is in the processor's cache, if its counterpart has one.
+            if len(found) < len(wanted) and (like := wanted[len(found)].values) is not None:
+                key = tensor._serial, version
+                values = fingerprints[key] = fingerprints.get(key) or values_of(alias, like)
+            recipe, is_held = (
+                recipes and recipes.of(alias),
+                alias._storage_key in self.first.versions,
+            )
+            found.append(Saved(alias, version, values, recipe, is_held))
             return alias
 
-        second = SecondRun(self.first, self.name)
+        second = SecondRun(self.first, Run(self.name, self.run))
         for tensor in _nests.tensors_in(given):
             second.read(tensor, False)
-        settings = {"hooks": ((keep, lambda alias: alias),), "readers": (second,), "replay": second}
-        _random.drawing_from(self.draws, _modes.call_with, settings, self._call, given)
-        for read in second.unread.values():
-            raise self._differs(f"did not read {read.tensor.name} again")
-        count = len(self.samples)
-        if len(saved) < count or (len(saved) > count and not self.recording):
-            raise self._differs(f"saved {len(saved)} tensors, and the first {count}")
-        # The hooks that packed an argument may have rounded it.
-        if not packed and not all(map(_agree, self.samples, samples)):
-            raise self._differs("computed other values")
-        return saved
-
-    def _differs(self, how: str) -> RuntimeError:
-        return RuntimeError(
-            f"the second run of {self.name} {how}: the function must do the same each time, so "
-            "pass whatever is rebound or switched after the call as an argument, and " + GUARD
+        readers = (second,) if recipes is None else (second, recipes)
+        settings = {"hooks": ((keep, _as_kept),), "readers": readers, "replay": second}
+        second.run.call(
+            _random.drawing_from, self.draws, _modes.call_with, settings, self._call, given
         )
+        stand_ins = match(wanted, found, loss)
+        if stand_ins is None:
+            raise second.failure((len(wanted), len(found)))
+        return stand_ins
 
 
-def _sample(tensor: Tensor) -> NDArray[Any]:
-    """A few elements: enough to notice a changed loop variable, or draws that are not replayed."""
-    # Squeezed, since flat takes at most 32 axes.
-    array = tensor._peek_array().squeeze() if tensor.has_data and tensor.size else np.empty(0)
-    return array.flat[:: array.size // _SAMPLES | 1]
-
-
-def _agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    """Up to rounding, since a threaded sum need not give the same bits twice."""
-    if first.tobytes() == second.tobytes():
-        return True
-    with np.errstate(all="ignore"):
-        scale = float(np.abs(first[np.isfinite(first)]).max(initial=0))
-        return first.shape == second.shape and np.allclose(first, second, 0, scale / 500, True)
+@exact
+def _as_kept(alias: Tensor) -> Tensor:
+    return alias
 
 
 def _is_plain_activation(value: Any) -> bool:

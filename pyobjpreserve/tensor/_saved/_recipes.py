@@ -1,0 +1,113 @@
+"""Comparing two runs whose arguments differ, because a pack hook has rounded them.
+
+The values that follow from those arguments then differ too, by any amount. But how they were
+computed must not. So each gets a *recipe*: a hash of its op, its constants, the recipes of its
+operands, and the values of the operands that do not follow from the arguments.
+
+Once values have left for NumPy or another thread, what comes back may follow from the arguments
+unseen. From there on, values can only be required to be near.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _native, _nests
+from .._convert import is_tensor
+from .._storage import Storage
+from .._tensor import Tensor
+from ._fingerprints import Fingerprint, fingerprint
+from ._inputs import is_from_another_thread
+
+_SLACK = 4
+
+
+class Recipe(NamedTuple):
+    digest: int | None  # None if it does not follow from the arguments by ops
+    is_complete: bool  # no values had left by then
+
+
+class Recipes:
+    """Follows the arguments through one run."""
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        self._began, self._is_complete = _native.now(), True
+        self._known: weakref.WeakKeyDictionary[Storage, dict[Any, int]]
+        self._known = weakref.WeakKeyDictionary()
+        for number, tensor in enumerate(arguments):
+            self._note(tensor, number)
+
+    def of(self, tensor: Tensor) -> Recipe:
+        return Recipe(self._digest(tensor), self._is_complete)
+
+    def read(self, tensor: Tensor, as_values: bool) -> None:
+        leaves = as_values and self._digest(tensor) is not None
+        if leaves or is_from_another_thread(tensor, self._began):
+            self._is_complete = False
+
+    def derived(self, result: Tensor, operands: Iterable[Any]) -> None:
+        pairs = [(item, self._digest(item) if is_tensor(item) else None) for item in operands]
+        if any(digest is not None for _, digest in pairs):
+            parts = (_constant(item) if digest is None else digest for item, digest in pairs)
+            self._note(result, hash(tuple(parts)))
+
+    def draws(self, form: Any, generator: np.random.Generator) -> None:
+        pass
+
+    def _note(self, tensor: Tensor, digest: int) -> None:
+        if (storage := tensor._peek_storage()) is not None:
+            self._known.setdefault(storage, {})[_place(tensor)] = digest
+
+    def _digest(self, tensor: Tensor) -> int | None:
+        storage = tensor._peek_storage()
+        if storage is None or storage not in self._known:
+            return None
+        digest = self._known[storage].get(_place(tensor))
+        if digest is None:  # written to through another view
+            self._is_complete = False
+        return digest
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    """What a tensor has in common with its aliases."""
+    array = tensor._peek_array()
+    return array.ctypes.data, array.shape, array.strides, tensor.inplace_version
+
+
+def _constant(value: Any) -> tuple[Any, ...]:
+    parts = []
+    for item in _nests.walk(value):
+        array = item._peek_array() if is_tensor(item) and item.has_data else item
+        if isinstance(array, np.ndarray):
+            parts.append(fingerprint(array).digest())
+    return *parts, None if isinstance(value, Tensor | np.ndarray) else repr(value)
+
+
+class Loss(NamedTuple):
+    """How far the hooks moved the arguments."""
+
+    absolute: float
+    relative: float
+
+    def explains(self, first: Fingerprint, second: Fingerprint, *recipes: Recipe) -> bool:
+        """Whether it accounts for the difference between two runs' values of a tensor."""
+        if recipes[0].digest is not None and recipes[0].digest == recipes[1].digest:
+            return True
+        if recipes[0].is_complete and recipes[1].is_complete:
+            return False
+        # A root, since a fraction of the elements of a mask may flip.
+        limit = math.sqrt(self.relative) * first.size() + self.absolute
+        return first.distance(second) <= _SLACK * limit
+
+
+def loss_between(pairs: Iterable[tuple[Fingerprint, Fingerprint]]) -> Loss | None:
+    """From each argument as it was packed and as it was unpacked. None if all are unchanged."""
+    moved = [(old.distance(new), old.size()) for old, new in pairs if not old.equals(new)]
+    if not moved:
+        return None
+    return Loss(max(far for far, _ in moved), max(far / (size or 1) for far, size in moved))
