@@ -8,6 +8,7 @@ from ._convert import is_tensor
 from ._creation import (
     arange,
     empty,
+    empty_like,
     from_dlpack,
     from_numpy,
     from_storage,
@@ -74,6 +75,7 @@ __all__ = [
     "copy_",
     "detect_anomaly",
     "empty",
+    "empty_like",
     "enable_grad",
     "float16",
     "float32",

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from ._layout import values_of
 from ._native import TensorBase, adopt, call_with_grad, is_grad_enabled
 from ._nests import PYTHON_SCALARS, SEQUENCES, tensors_in, walk
+from ._warning import warn
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 type Axes = int | Iterable[int] | None
 
 MAX_DIMS = 64
+_LISTS = (list, tuple, deque)
 _NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
 
 
@@ -67,6 +69,21 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
     return np.array(array, dtype, order="C")
 
 
+def as_copy(data: Any, dtype: DTypeLike | None) -> NDArray[Any]:
+    """Like ``as_array``, for a new leaf. A list of losses was probably meant to be stacked."""
+    array = as_array(data, dtype)
+    if isinstance(data, _LISTS) and is_grad_enabled() and _needs_gradient(data):
+        warn(
+            f"a tensor made of a {type(data).__name__} of tensors is a new leaf, and no gradient "
+            "will flow back to them: stack() them, or detach() them first"
+        )
+    return array
+
+
+def _needs_gradient(data: Any) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(data, _LISTS))
+
+
 def _check_depth(data: Any) -> None:
     """NumPy would take for ever to refuse a list that contains itself twice."""
     for _ in range(MAX_DIMS + 1):
@@ -83,7 +100,7 @@ def _is_plain_python(data: Any) -> bool:
 def as_constant(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """Like ``as_array``, for an op's argument that is not a tensor."""
     array = as_array(data, dtype)
-    if is_grad_enabled() and any(t.requires_grad for t in tensors_in(data, (list, tuple, deque))):
+    if is_grad_enabled() and _needs_gradient(data):
         raise TypeError(
             f"a {type(data).__name__} of tensors would lose their gradients: stack() them, or "
             "detach() them first"

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._convert import MAX_DIMS, as_array, as_dtype, as_integers, as_tensor, dtype_or_default
+from ._convert import (
+    MAX_DIMS,
+    as_array,
+    as_copy,
+    as_dtype,
+    as_integers,
+    as_tensor,
+    dtype_or_default,
+)
 from ._native import adopt, adopt_view, tensor_at
 from ._storage import Storage
 from ._tensor import Tensor
@@ -19,7 +27,7 @@ type ShapeLike = int | Iterable[int]
 
 def to_tensor(data: Any, dtype: DTypeLike | None = None, stop_gradient: bool = True) -> Tensor:
     """A new leaf with a copy of the data. Python floats give float32; arrays keep their dtype."""
-    tensor = adopt(as_array(data, dtype))
+    tensor = adopt(as_copy(data, dtype))
     tensor.stop_gradient = stop_gradient
     return tensor
 
@@ -129,3 +137,8 @@ def zeros_like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
 def ones_like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
     """Ones with the shape and dtype of ``x``, whose data may have been released."""
     return _like(x, 1, dtype)
+
+
+def empty_like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Elements with no particular values, with the shape and dtype of ``x``."""
+    return zeros_like(x, dtype)

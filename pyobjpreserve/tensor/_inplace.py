@@ -23,6 +23,7 @@ from ._graph import _changes, _helpers, _hooks, _modes
 from ._graph._packing import this_pass
 from ._layout import values_of
 from ._ops import _rules as rules
+from ._storage import Storage
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -150,6 +151,34 @@ def copy_(x: Tensor, src: Any) -> Tensor:
 
 def set_item(x: Tensor, index: Any, value: Any) -> None:
     _assign(x, as_index(index), value, "item assignment")
+
+
+def set_data(x: Tensor, source: Tensor) -> None:
+    """Move ``x`` to the storage of ``source``. Its old one stays as it is, for whoever saved it."""
+    if not is_tensor(source):
+        raise TypeError(f".data must be a Tensor, not {type(source).__name__}: see set_value()")
+    if (source.shape, source.dtype, source._layout) != (x.shape, x.dtype, x._layout):
+        raise ValueError(
+            f".data cannot change a tensor's shape, dtype or placements: {x.name} is {x.dtype} "
+            f"{x.shape}, and was given {source.dtype} {source.shape}; make a new tensor instead"
+        )
+    state = _modes.current()
+    if _helpers.active and state.replay is None:
+        _helpers.before_write(x, "assigning .data")
+    if state.replay is not None and state.replay.skips_write(x, False):
+        return
+    if x._rebind(source):
+        return
+    if source._is_view and not source._is_sole_user():
+        raise ValueError(
+            f"{x.name} cannot share the memory of a view whose elements lie in other places than "
+            "its own: assign a clone() to .data, or use set_value()"
+        )
+    if not x._rebind(_native.call_with_grad(False, source.clone)):  # x is not contiguous
+        copy = x.detach()
+        copy.release_data()
+        copy._refill(Storage(x.storage().nbytes))
+        x._rebind(_native.call_with_grad(False, copy_, copy, source))
 
 
 def _target(x: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _native, _warning
 from ._convert import as_operands, as_tensor, is_tensor
+from ._graph._modes import is_recomputing
+from ._graph._packing import RECORDED, this_pass
 from ._layers._running import is_a_layers_business
 from ._layout import whole
 from ._nests import flatten, rebuild, tensors_in, walk
@@ -23,7 +25,25 @@ def _values(tensor: Tensor) -> NDArray[Any]:
     return whole(tensor)._export(False)
 
 
+def warn_if_in_backward(tensor: Tensor) -> bool:
+    """A layer may take values, except while its backward is recorded for a second derivative."""
+    if (
+        _native.running_layer() is None
+        or RECORDED not in (this_pass.scratch or ())
+        or not (tensor.requires_grad and _native.is_grad_enabled())
+        or is_recomputing()
+    ):
+        return False
+    _warning.warn(
+        "a layer's backward is taking the values of a tensor under create_graph=True, so a second "
+        "derivative will lack that term: use tensor ops, or mark it @once_differentiable"
+    )
+    return True
+
+
 def _warn_if_recording(tensor: Tensor) -> None:
+    if warn_if_in_backward(tensor):
+        return
     # A layer may hand its work to other threads, and those record.
     if tensor.requires_grad and _native.is_grad_enabled() and not is_a_layers_business(tensor):
         _warning.warn(

@@ -37,18 +37,33 @@ def operate(op: _native.Op, tensor: Tensor, other: Any, reflected: bool = False)
     return op(other, tensor) if reflected else op(tensor, other)
 
 
-def _augmented(symbol: str, operator: str, remedy: str) -> Callable[[Tensor, Any], Tensor]:
-    """``x += y`` and the like, which bind a new tensor and so never update a parameter."""
+def _augmented(symbol: str, operator: str) -> Callable[[Tensor, Any], Tensor]:
+    """``x += y`` and the like bind a new tensor, except that they update a parameter."""
 
     def method(self: Tensor, other: Any) -> Any:
-        if self.is_leaf and self.requires_grad and not is_a_layers_business(self):
-            _warning.warn(
-                f"`x {symbol} y` binds x to a new tensor, and leaves the parameter as it was: to "
-                f"update it, use {remedy} under no_grad(); otherwise write x = x {symbol[:-1]} y"
-            )
+        if self.is_leaf and self.requires_grad:
+            if _is_under_no_grad() and isinstance(other, _ARRAY_LIKE):
+                return _inplace.update(self, f"`{symbol}`", getattr(type(self), operator), other)
+            if symbol == "-=" and _looks_like_a_step(self, other):
+                _warning.warn(
+                    "`x -= y` binds x to a new tensor here, and leaves the parameter as it was: to "
+                    "update it, do this under no_grad(); otherwise write x = x - y"
+                )
         return getattr(self, operator)(other)
 
     return method
+
+
+def _is_under_no_grad() -> bool:
+    """A layer's methods record nothing either, and ``x *= 2`` must not change their inputs."""
+    enabled, block = _native.get_grad()
+    layer = _native.running_layer()
+    return not enabled and (layer is None or (block is not None and block[2:] == (layer,)))
+
+
+def _looks_like_a_step(parameter: Tensor, step: Any) -> bool:
+    is_constant = not (isinstance(step, TensorBase) and step.requires_grad)
+    return is_constant and parameter.grad is not None and not is_a_layers_business(parameter)
 
 
 class OpMethods(TableMethods):
@@ -66,6 +81,18 @@ class OpMethods(TableMethods):
     def clone(self: Tensor) -> Tensor:
         """A copy, through which gradients flow."""
         return rules.CLONE(self)
+
+    def dim(self: Tensor) -> int:
+        """The same as ``ndim``."""
+        return self.ndim
+
+    def is_contiguous(self: Tensor) -> bool:
+        """Whether the elements lie in C order, with no gaps. Always so for a distributed tensor."""
+        return self._layout is not None or self._peek_array().flags.c_contiguous
+
+    def contiguous(self: Tensor) -> Tensor:
+        """This tensor if it is contiguous, and otherwise a ``clone()``, which is."""
+        return self if self.is_contiguous() else self.clone()
 
     def set_value(self: Tensor, value: Any) -> None:
         """Overwrite the elements with others of the same shape. Nothing is recorded."""
@@ -121,6 +148,18 @@ class OpMethods(TableMethods):
     def __rtruediv__(self: Tensor, other: Any) -> Tensor:
         return operate(rules.DIVIDE, self, other, True)
 
+    def __floordiv__(self: Tensor, other: Any) -> Tensor:
+        return operate(rules.FLOOR_DIVIDE, self, other)
+
+    def __rfloordiv__(self: Tensor, other: Any) -> Tensor:
+        return operate(rules.FLOOR_DIVIDE, self, other, True)
+
+    def __mod__(self: Tensor, other: Any) -> Tensor:
+        return operate(rules.REMAINDER, self, other)
+
+    def __rmod__(self: Tensor, other: Any) -> Tensor:
+        return operate(rules.REMAINDER, self, other, True)
+
     def __pow__(self: Tensor, other: Any) -> Tensor:
         return operate(rules.POWER, self, other)
 
@@ -161,12 +200,14 @@ class OpMethods(TableMethods):
             _contraction.matmul(other, self) if isinstance(other, _ARRAY_LIKE) else NotImplemented
         )
 
-    __iadd__ = _augmented("+=", "__add__", "x.add_(y)")
-    __isub__ = _augmented("-=", "__sub__", "x.subtract_(y)")
-    __imul__ = _augmented("*=", "__mul__", "x.multiply_(y)")
-    __itruediv__ = _augmented("/=", "__truediv__", "x.copy_(x / y)")
-    __ipow__ = _augmented("**=", "__pow__", "x.copy_(x**y)")
-    __imatmul__ = _augmented("@=", "__matmul__", "x.copy_(x @ y)")
+    __iadd__ = _augmented("+=", "__add__")
+    __isub__ = _augmented("-=", "__sub__")
+    __imul__ = _augmented("*=", "__mul__")
+    __itruediv__ = _augmented("/=", "__truediv__")
+    __ifloordiv__ = _augmented("//=", "__floordiv__")
+    __imod__ = _augmented("%=", "__mod__")
+    __ipow__ = _augmented("**=", "__pow__")
+    __imatmul__ = _augmented("@=", "__matmul__")
 
     def __neg__(self: Tensor) -> Tensor:
         return rules.NEGATIVE(self)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import opcode
 import operator
+import sys
 import weakref
 from typing import Any, Self
 
@@ -11,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._object import Object
-from . import _engine, _interop, _pickling
-from ._convert import as_array
+from . import _engine, _inplace, _interop, _pickling
+from ._convert import as_array, as_copy
 from ._graph import _hooks
 from ._layout import Layout, values_of
 from ._methods import OpMethods, operate
@@ -33,7 +35,7 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
     _compares_one_tensor = False  # this is x == x, for an x that has weak references
 
     def __init__(self, data: Any, dtype: DTypeLike | None = None, stop_gradient: bool = True):
-        self._initialize(as_array(data, dtype), None)
+        self._initialize(as_copy(data, dtype), None)
         self.stop_gradient = stop_gradient
 
     @classmethod
@@ -69,18 +71,39 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
         """The number of elements."""
         return math.prod(self.shape)
 
+    @property
+    def data(self) -> Tensor:
+        """A ``detach()``. Assigning one makes this tensor use its storage, and records nothing."""
+        return self._alias()
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        _inplace.set_data(self, source)
+
+    @property
+    def trainable(self) -> bool:
+        """The same as ``requires_grad``."""
+        return self.requires_grad
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self.requires_grad = value
+
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements."""
+        _interop.warn_if_in_backward(self)
         return np.array(values_of(self), self.dtype, order="C")
 
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:
             raise ValueError(f"only a tensor with one element is a number, not one of {self.shape}")
+        _interop.warn_if_in_backward(self)
         return values_of(self).item()
 
     def tolist(self) -> Any:
         """The elements, as nested lists."""
+        _interop.warn_if_in_backward(self)
         return values_of(self).tolist()
 
     def detach(self) -> Tensor:
@@ -143,7 +166,7 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
         if not self.has_data:
             return True
         result = rules.EQUAL(self, self)
-        result._compares_one_tensor = True
+        result._compares_one_tensor = bool(result._peek_array().all()) or _is_looked_up(self)
         return result
 
     def __ne__(self, other: Any) -> Any:
@@ -189,3 +212,15 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # the CPU
+
+
+def _is_looked_up(tensor: Tensor) -> bool:
+    """Whether a weak table is comparing its key. Only for a NaN must that differ from ``x == x``.
+
+    The table has a reference with a callback and compares it with another. It does so inside a
+    subscript or a call, whereas the program's own ``==`` is the instruction that is running.
+    """
+    references, frame = weakref.getweakrefs(tensor), sys._getframe(1).f_back
+    if len(references) < 2 or not any(getattr(r, "__callback__", None) for r in references):
+        return False
+    return frame is None or opcode.opname[frame.f_code.co_code[frame.f_lasti]] != "COMPARE_OP"

@@ -1,7 +1,5 @@
 """Programs that are legal, but probably lose or reroute a gradient; and ones that do not."""
 
-import operator
-
 import numpy as np
 import pytest
 import scipy.special
@@ -18,9 +16,18 @@ def square_marked_apart(ctx, x):
     return x.multiply_(x)
 
 
-def update(operation):
-    with pt.no_grad():
-        operation(leaf(1), const(2))
+def step_outside_no_grad():
+    (w := leaf(1)).backward()
+    w -= 0.1 * w.grad
+
+
+def second_order_through(read):
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    square = layer(forward, lambda ctx, g: g * 2 * read(ctx.saved_tensor()[0]))
+    return lambda: pt.grad(square.apply(x := leaf(3)), x, create_graph=True)
 
 
 SUSPECT = {
@@ -30,10 +37,9 @@ SUSPECT = {
     "scipy": (lambda: scipy.special.softmax(leaf(1, 2)), "detach"),
     "no graph": (lambda: const(1).sum().backward(), "stop_gradient=False"),
     "where": (lambda: (x := leaf(0, 1)).where(x > 0, -1.0), r"where\(condition, x, y\)"),
-    "-=": (lambda: update(operator.isub), "subtract_"),
-    "+=": (lambda: update(operator.iadd), "add_"),
-    "*=": (lambda: update(operator.imul), "multiply_"),
-    "/=": (lambda: update(operator.itruediv), "copy_"),
+    "-=": (step_outside_no_grad, "under no_grad"),
+    "to_tensor of losses": (lambda: pt.to_tensor([leaf(1) * 2, leaf(2)]), "stack"),
+    "Tensor of losses": (lambda: pt.Tensor(([1.0], leaf(2))), "stack"),
     "returned unwritten": (
         lambda: layer(lambda ctx, x: x, name="Reverse").apply(leaf(1) + 1),
         "Reverse.*mark_not_inplace",
@@ -53,10 +59,16 @@ def test_the_warning_names_a_remedy_and_points_at_the_users_line(case):
     assert case == "scipy" or {warning.filename for warning in caught} == {__file__}
 
 
+@pytest.mark.parametrize("read", [np.asarray, pt.Tensor.numpy, pt.Tensor.tolist, float])
+def test_values_taken_in_a_backward_that_is_recorded(read):
+    with pytest.warns(pt.GradientWarning, match="once_differentiable"):
+        second_order_through(read)()
+
+
 def test_deliberate_reads_are_silent():
     x = leaf(2)
     assert x.numpy() == x.item() == float(x) == np.asarray(x.detach()) == np.argmax(x) + 2
-    assert pt.to_tensor([x, x]).tolist() == [[2], [2]]
+    assert pt.to_tensor([x.detach(), x.detach()]).tolist() == [[2], [2]]
     with pt.no_grad():
         assert np.asarray(x) == 2
     total = x * 1
@@ -73,7 +85,9 @@ def test_code_inside_a_layer_is_silent_on_any_thread():
         return grad * (2 * np.asarray(ctx.saved_tensor()[0]))
 
     x = leaf(3)
-    close(pt.grad(layer(forward, backward).apply(x), x, create_graph=True)[0], [6])
+    close(pt.grad(layer(forward, backward).apply(x), x)[0], [6])
+    once = layer(forward, pt.once_differentiable(backward))
+    close(pt.grad(once.apply(x), x, create_graph=True)[0], [6])
 
 
 def test_a_gradient_for_a_buffer_that_an_earlier_call_filled_is_not_dropped_in_silence():

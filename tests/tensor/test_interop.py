@@ -144,3 +144,11 @@ def test_numpy_functions_lose_no_gradient_in_any_container_or_dtype(function):
         function(x)
     np.testing.assert_equal(function(x.detach()), function(x.numpy()))
     assert np.shape(x) == (2, 2) and len(np.nonzero(x)) == 2
+
+
+def test_a_shape_works_as_paddles_list_and_as_a_tuple():
+    shape = pt.ones([2, 3]).shape
+    assert shape == [2, 3] and shape == (2, 3) and shape != [3, 2] and isinstance(shape, tuple)
+    assert (shape[:-1] + [4], [4] + shape, shape + (1,)) == ((2, 4), [4, 2, 3], (2, 3, 1))  # noqa: RUF005
+    assert {(2, 3): True}[shape] and repr(shape) == "(2, 3)"
+    assert type(pickle.loads(pickle.dumps(shape))) is tuple

@@ -32,11 +32,14 @@ BINARY = {
     "pow": np.power,
     "maximum": np.maximum,
     "minimum": np.minimum,
+    "floor_divide": np.floor_divide,
+    "remainder": np.remainder,
 }
 UNARY = {
     **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "square", "sin", "cos", "tanh")},
     **{name: getattr(np, name) for name in ("log1p", "sign", "floor", "ceil", "round")},
     "rsqrt": lambda x: x**-0.5,
+    "silu": lambda x: x / (1 + np.exp(-x)),
 }
 BROADCASTS = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1), (1, 3)), ((), (2,)), ((1, 2, 1), (3,))]
 MATMULS = [
@@ -242,6 +245,74 @@ CASES = [
         )
         for function in (pt.expand, pt.broadcast_to)
     ),
+    case("floored", lambda x, y: x // 0.3 * (x % -y) + 2 // y * (2 % y), (2, 3), (3,)),
+    *(
+        case(name, lambda x, y, name=name: getattr(x, name)(y) * x * y, (2, 3), (3,), numpy=numpy)
+        for name, numpy in {
+            "equal": lambda x, y: (x == y) * x * y,
+            "not_equal": lambda x, y: (x != y) * x * y,
+            "less_than": lambda x, y: (x < y) * x * y,
+            "less_equal": lambda x, y: (x <= y) * x * y,
+            "greater_than": lambda x, y: (x > y) * x * y,
+            "greater_equal": lambda x, y: (x >= y) * x * y,
+        }.items()
+    ),
+    *(
+        case(
+            name,
+            lambda x, name=name: getattr(pt, name)(x + np.array([np.nan, -np.inf, 0])) * x,
+            (3,),
+            numpy=lambda x, name=name: getattr(np, name)(x + np.array([np.nan, -np.inf, 0])) * x,
+        )
+        for name in ("isnan", "isinf", "isfinite")
+    ),
+    case("scale", lambda x: pt.scale(x, 2, 1), (3,), numpy=lambda x: 2 * x + 1),
+    case(
+        "scale-by-a-tensor",
+        lambda x, k: x.scale(k, -1, bias_after_scale=False, act="tanh"),
+        (),
+        (1,),
+        numpy=lambda x, k: np.tanh((x - 1) * k[0]),
+    ),
+    case(
+        "slice",
+        lambda x: pt.slice(x, [-1, 0], [1, -2], [2**31, -1]),
+        (3, 2, 4),
+        numpy=lambda x: x[-2:-1, :, 1:],
+    ),
+    case("gather", lambda x: pt.gather(x, [[1], [1], [0]]), (2, 3), numpy=lambda x: x[[1, 1, 0]]),
+    case("gather-one", lambda x: x.gather(pt.to_tensor(2), -1), (2, 3), numpy=lambda x: x[:, 2]),
+    case("index_select", lambda x: x.index_select(LABELS, 1), (2, 3), numpy=lambda x: x[:, LABELS]),
+    case(
+        "index_sample",
+        lambda x: x.index_sample(IDS),
+        (2, 3),
+        numpy=lambda x: np.take_along_axis(x, IDS, 1),
+    ),
+    case("masked_select", lambda x: x.masked_select(MASK), (3,), numpy=lambda x: x[[0, 2, 1, 2]]),
+    case("sort", pt.sort, (2, 3), numpy=np.sort),
+    case("sort-one", pt.sort, (), numpy=lambda x: x),
+    case("sort-down", lambda x: x.sort(0, True), (3, 2), numpy=lambda x: -np.sort(-x, 0)),
+    case("argsort", lambda x: x.argsort(0) * x, (3, 2)),
+    case("topk", lambda x: x.topk(2)[0], (2, 4), numpy=lambda x: np.sort(x)[:, :1:-1]),
+    case("topk-least", lambda x: x.topk(1, 0, False)[0], (3, 2), numpy=lambda x: x.min(0)[None]),
+    *(
+        case(
+            f"norm-{p}-{axis}",
+            lambda x, p=p, axis=axis: pt.norm(x - 1, p, axis, axis == 0),
+            (2, 3, 2),
+            numpy=lambda x, p=p, axis=axis: np.linalg.norm(
+                (x.ravel() if axis is None else x) - 1, p, axis, axis == 0
+            ),
+        )
+        for p, axis in [
+            *((None, None), (3, None), (2, 0), (1, -1), (0, 1), (0.5, 1), (-1, 1), (np.inf, 1)),
+            *((-np.inf, None), ("fro", (0, 2)), (1, (2, 1)), (-1, (0, 1)), (np.inf, (1, 2))),
+        ]
+    ),
+    case("contiguous", lambda x: x.T.contiguous(), (2, 3), numpy=lambda x: x.T),
+    case("chunk", lambda x: x.chunk(2, -1)[1], (2, 4), numpy=lambda x: x[:, 2:]),
+    case("unbind", lambda x: pt.unbind(x, -1)[1], (1, 3), numpy=lambda x: x[:, 1]),
     case("empty", lambda x, y: (x * y).sum(0) + y, (0, 2), (2,)),
 ]
 
@@ -279,6 +350,8 @@ def test_float32_gradients_stay_float32_and_agree_on_both_paths(ours, numpy, sha
         (lambda y: 0**y, [1.0, 2.0], [0, 0]),
         (pt.abs, [0.0, -1.0], [0, -1]),
         (pt.relu, [0.0, 1.0], [0, 1]),
+        (pt.norm, [0.0, 0.0], [0, 0]),
+        (lambda x: pt.norm(x, 0.5), [0.0, 4.0], [0, 1]),
         (pt.std, [2.0, 2.0], [0, 0]),
         (lambda x: pt.floor(x) * np.inf, [1.5], [0]),
         (pt.logsumexp, [1000.0, -np.inf], [1, 0]),
@@ -404,7 +477,7 @@ def test_a_list_of_tensors_never_loses_their_gradients(use):
     with pytest.raises(TypeError, match=r"would lose.*stack\(\)"):
         use(x, [1.0, part])
     use(x, [1.0, part.detach()])
-    assert pt.allclose(pt.to_tensor([1.0, part]), [1.0, part])
+    assert pt.allclose(pt.to_tensor([1.0, part.item()]), [1.0, part])
     with pt.no_grad():
         assert (x * [1.0, part]).tolist() == [1, 6]
 

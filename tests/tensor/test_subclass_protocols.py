@@ -1,6 +1,7 @@
 """``copy``, ``pickle`` and cloudpickle honour what a subclass defines."""
 
 import copy
+import operator
 import pickle
 import subprocess
 import sys
@@ -78,8 +79,22 @@ def test_reduce_new_arguments_and_fields(duplicate):
 def test_any_table_of_weak_references_finds_a_tensor():
     for x in (pt.ones([2]), pt.to_tensor(float("nan"))):
         assert {weakref.ref(x, lambda _: None): 1}[weakref.ref(x)] == 1
+        assert x in weakref.WeakSet([x])
     alone = pt.to_tensor(float("nan"))
     assert (bool(alone == alone), bool(x != x)) == (False, True)
+
+
+def test_a_nan_is_not_equal_to_itself_whoever_refers_to_it():
+    class Loss(pt.PyLayer):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x * float("nan"))
+            return y
+
+    loss = Loss.apply(pt.to_tensor(1.0, stop_gradient=False))
+    assert not operator.eq(loss, loss)
+    tables = weakref.WeakSet([loss]), weakref.WeakKeyDictionary({loss: 1})
+    assert not (loss == loss) and all(loss in table for table in tables)  # noqa: SIM201
 
 
 @pytest.mark.thread_unsafe(reason="starts a process")

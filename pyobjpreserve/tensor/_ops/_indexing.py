@@ -85,3 +85,10 @@ def last_writes(index: Index, shape: Ints) -> Any:
     order = np.arange(selected.size).reshape(selected.shape)
     marks[index] = order
     return marks[index] == order
+
+
+def sorting_order(x: Array, axis: int, descending: bool) -> Array:
+    """Stable in both directions."""
+    if not descending:
+        return np.argsort(x, axis, stable=True)
+    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)

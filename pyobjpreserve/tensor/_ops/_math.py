@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _warning
-from .._convert import as_dtype, as_operand, as_operands, as_tensor
+from .._convert import as_dtype, as_operand, as_operands, as_tensor, is_tensor
 from .._layout import values_of
 from .._native import adopt, call_with_grad
 from . import _rules as rules
@@ -16,6 +16,8 @@ from ._table import public
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
+
+_ACTIVATIONS = ("relu", "sigmoid", "softmax", "tanh")
 
 
 @public
@@ -42,6 +44,36 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
             "it with 0"
         )
     return rules.WHERE(mask, *as_operands(x, y))
+
+
+@public
+def scale(
+    x: Any,
+    scale: Any = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+    act: str | None = None,
+) -> Tensor:
+    """``x * scale + bias``, or else ``(x + bias) * scale``, in the dtype of ``x``.
+
+    ``act`` names an activation to apply then: "relu", "sigmoid", "softmax" or "tanh".
+    """
+    if act not in (None, *_ACTIVATIONS):
+        raise ValueError(f"act must be None or one of {_ACTIVATIONS}, not {act!r}")
+    tensor, factor = as_tensor(x), scale
+    if is_tensor(factor) and factor.size == 1:
+        factor = factor.reshape(())
+    result = tensor * factor + bias if bias_after_scale else (tensor + bias) * factor
+    if result.dtype != tensor.dtype:
+        result = cast(result, tensor.dtype)
+    return result if act is None else getattr(result, act)()
+
+
+@public
+def silu(x: Any) -> Tensor:
+    """``x * sigmoid(x)``."""
+    tensor = as_tensor(x)
+    return tensor * rules.SIGMOID(tensor)
 
 
 @public

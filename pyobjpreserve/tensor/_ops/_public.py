@@ -7,6 +7,7 @@ from . import _contraction as _contraction
 from . import _math as _math
 from . import _random as _random
 from . import _reductions as _reductions
+from . import _selection as _selection
 from . import _shapes as _shapes
 from ._table import FUNCTIONS, METHODS
 

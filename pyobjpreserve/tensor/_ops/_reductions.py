@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._convert import as_axis, as_dtype, as_tensor
+from .._convert import Axes, as_axes, as_axis, as_dtype, as_tensor
 from .._layout import values_of
 from .._native import adopt
 from . import _rules as rules
@@ -32,6 +32,49 @@ def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> T
         return rules.CUMSUM(tensor, along, False)
     sums = rules.CUMSUM(tensor.cast(dtype), along, False)
     return sums if sums.dtype == as_dtype(dtype) else sums.cast(dtype)
+
+
+@public
+def norm(x: Any, p: float | str | None = None, axis: Axes = None, keepdim: bool = False) -> Tensor:
+    """The ``p``-norm along one axis or of all the elements, by default the Euclidean one.
+
+    Over two axes it is a matrix norm: "fro", which is the default, or ``p`` of 1 or infinity with
+    either sign. Where a norm is 0, so is its derivative.
+    """
+    tensor = as_tensor(x)
+    axes = as_axes(axis, tensor.ndim)
+    if isinstance(p, str) and p != "fro":
+        raise ValueError(f"p must be a number or 'fro', not {p!r}")
+    if tensor.dtype.char == "e":  # whose squares overflow from 256 up
+        return norm(tensor.cast("float32"), p, axis, keepdim).cast(tensor.dtype)
+    sizes = abs(tensor if tensor.dtype.kind in "fc" else tensor.cast("float64"))
+    if p is None or isinstance(p, str):
+        return _vector_norm(sizes, 2, axes, keepdim)
+    if axis is None or len(axes) == 1:
+        return _vector_norm(sizes, p, axes, keepdim)
+    if len(axes) != 2 or abs(p) not in (1, np.inf):
+        raise ValueError(
+            f"over several axes, norm() takes 'fro', or for two axes a p of 1 or infinity with "
+            f"either sign; not p={p} over {axes}"
+        )
+    sums = sizes.sum(axes[abs(p) != 1], True)
+    return sums.max(axes, keepdim) if p > 0 else sums.min(axes, keepdim)
+
+
+def _vector_norm(sizes: Tensor, p: float, axes: tuple[int, ...], keep: bool) -> Tensor:
+    if p == 0:
+        return rules.SIGN(sizes).sum(axes, keep)
+    if abs(p) == np.inf:
+        return sizes.max(axes, keep) if p > 0 else sizes.min(axes, keep)
+    return _power(_power(sizes, p).sum(axes, keep), 1 / p)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """A root has the derivative 0 at 0, instead of an infinite one."""
+    if not 0 < exponent < 1:
+        return x ** float(exponent)
+    zero = x == 0
+    return rules.WHERE(zero, 0, rules.WHERE(zero, 1, x) ** float(exponent))
 
 
 @public

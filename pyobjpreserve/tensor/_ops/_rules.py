@@ -177,6 +177,10 @@ MULTIPLY = _op("multiply", "x y", np.multiply, "``x * y``.",
                y=lambda g, x, spare: g * x if spare is None else np.multiply(g, x, spare))
 DIVIDE = _op("divide", "x y", np.divide, "``x / y``.",
              x=lambda g, y, spare: _over(g, y, spare), y=_divisor)
+FLOOR_DIVIDE = _op("floor_divide", "x y", np.floor_divide, "``x // y``. Its derivative is 0.",
+                   x=_zero, y=_zero)
+REMAINDER = _op("remainder", "x y", np.remainder, "``x % y``, which has the sign of ``y``.",
+                x=_same, y=lambda g, x, y: -g * FLOOR_DIVIDE(x, y))
 POWER = _op("pow", "x y", _kernels.power, "``x ** y``.", ufunc=np.power,
             x=_power_base, y=_power_exponent)
 MAXIMUM = _op("maximum", "x y", np.maximum, "The larger of each pair. A tie shares the gradient.",
@@ -218,12 +222,15 @@ ROUND = _op("round", "x decimals", _kernels.rounded,
 CAST = _op("cast", "x dtype", lambda x, dtype: x.astype(dtype), plan=_plans.elementwise, x=_same)
 CLONE = _op("clone", "x", lambda x: x.copy(), plan=_plans.elementwise, linear=True, x=_same)
 
-EQUAL = _op("equal", "x y", np.equal)
-NOT_EQUAL = _op("not_equal", "x y", np.not_equal)
-LESS = _op("less_than", "x y", np.less)
-LESS_EQUAL = _op("less_equal", "x y", np.less_equal)
-GREATER = _op("greater_than", "x y", np.greater)
-GREATER_EQUAL = _op("greater_equal", "x y", np.greater_equal)
+EQUAL = _op("equal", "x y", np.equal, "``x == y``.")
+NOT_EQUAL = _op("not_equal", "x y", np.not_equal, "``x != y``.")
+LESS = _op("less_than", "x y", np.less, "``x < y``.")
+LESS_EQUAL = _op("less_equal", "x y", np.less_equal, "``x <= y``.")
+GREATER = _op("greater_than", "x y", np.greater, "``x > y``.")
+GREATER_EQUAL = _op("greater_equal", "x y", np.greater_equal, "``x >= y``.")
+IS_NAN = _op("isnan", "x", np.isnan, "Whether each element is a NaN.")
+IS_INFINITE = _op("isinf", "x", np.isinf, "Whether each element is an infinity, of either sign.")
+IS_FINITE = _op("isfinite", "x", np.isfinite, "Whether each element is neither NaN nor infinite.")
 AND = _op("bitwise_and", "x y", np.bitwise_and)
 OR = _op("bitwise_or", "x y", np.bitwise_or)
 INVERT = _op("bitwise_not", "x", np.invert)
@@ -263,6 +270,7 @@ STD = _op("std", "x axes keep unbiased", _kernels.deviation, "The square root of
 ARGMAX = _op("argmax", "x axis keep", lambda x, axis, keep: x.argmax(axis, keepdims=keep),
              "The position of the first largest element along an axis, or in the flattened tensor.",
              plan=_plans.search)
+ARGSORT = _op("argsort", "x axis descending", _indexing.sorting_order, plan=_plans.along_axis)
 SOFTMAX = _op("softmax", "x axis", _kernels.softmax,
               "``exp(x)``, scaled to sum to one along an axis.", plan=_plans.along_axis, x=_softmax)
 LOG_SOFTMAX = _op("log_softmax", "x axis", _kernels.log_softmax,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -181,6 +182,20 @@ def split(x: Any, num_or_sections: int | Iterable[int], axis: int = 0) -> list[T
         raise ValueError(f"an axis of size {length} does not split into {num_or_sections}")
     parts: list[Tensor] = Split.apply(tensor, axis, tuple(itertools.accumulate(sizes, initial=0)))
     return parts
+
+
+@public
+def chunk(x: Any, chunks: int, axis: int = 0) -> list[Tensor]:
+    """The same as ``split`` into so many equal parts."""
+    return split(x, operator.index(chunks), axis)
+
+
+@public
+def unbind(input: Any, axis: int = 0) -> list[Tensor]:
+    """A view for each position along an axis, without that axis."""
+    tensor = as_tensor(input)
+    length = tensor.shape[as_axis(axis, tensor.ndim)]
+    return [squeeze(part, axis) for part in split(tensor, length, axis)] if length else []
 
 
 class Split(PyLayer):
