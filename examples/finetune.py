@@ -10,19 +10,27 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the threads here are ours
 import argparse
 import contextlib
 import gc
+import math
 import pydoc_data.topics
+import signal
 import sys
 import tempfile
 import time
+import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from gpt2 import files, training
-from gpt2.model import Model
+from gpt2.checkpoint import Checkpoint, not_finite
+from gpt2.model import Model, loss_of
 
 import pyobjpreserve as po
 import pyobjpreserve.tensor as pt
+
+_OFFLOAD_MIB = "16"
+_STOPS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def parse() -> argparse.Namespace:
@@ -43,20 +51,40 @@ def parse() -> argparse.Namespace:
     )
     add(
         "--offload",
-        type=int,
         nargs="?",
-        const=16,
+        const=_OFFLOAD_MIB,
         metavar="MIB",
         help="keep only so much saved in memory (default: 16)",
     )
     add("--checkpoint", type=Path, help="resume from this file if it exists, and save to it")
     add("--save-every", type=int, default=10, metavar="STEPS", help="default: 10")
     options = parser.parse_args()
+    if options.offload is not None and not options.offload.isdecimal():
+        if options.text or not Path(options.offload).exists():
+            parser.error(f"--offload takes a whole number of MiB, not {options.offload}")
+        options.text, options.offload = Path(options.offload), _OFFLOAD_MIB  # --offload book.txt
+    if not 0 <= options.rate < math.inf:
+        parser.error(f"--rate must be finite and not negative, unlike {options.rate}")
     if min(options.steps, options.batch, options.length, options.threads, options.save_every) < 1:
         parser.error("--steps, --batch, --length, --threads and --save-every must be at least 1")
     if options.checkpoint and not options.checkpoint.parent.is_dir():
         parser.error(f"there is no folder {options.checkpoint.parent} for the checkpoint")
+    if options.checkpoint and not os.access(options.checkpoint.parent, os.W_OK):
+        parser.error(f"the checkpoint's folder {options.checkpoint.parent} cannot be written to")
     return options
+
+
+@contextlib.contextmanager
+def noting_stops() -> Iterator[list[int]]:
+    """Ctrl-C and the like only add to a list, since half a step cannot be saved."""
+    received: list[int] = []
+    stops = [stop for stop in _STOPS if signal.getsignal(stop) != signal.SIG_IGN]  # as by nohup
+    before = [signal.signal(stop, lambda number, _: received.append(number)) for stop in stops]
+    try:
+        yield received
+    finally:
+        for stop, handler in zip(stops, before, strict=True):
+            signal.signal(stop, handler)
 
 
 def train(options: argparse.Namespace) -> None:
@@ -70,18 +98,35 @@ def train(options: argparse.Namespace) -> None:
     if options.length > config["n_positions"]:
         raise ValueError(f"this model takes a --length of at most {config['n_positions']}")
     done, moments = 0, {name: np.zeros((2, *w.shape), np.float32) for name, w in weights.items()}
-    if options.checkpoint and options.checkpoint.exists():
-        done, weights, moments = files.load_checkpoint(options.checkpoint, weights)
+    checkpoint = options.checkpoint and Checkpoint(options.checkpoint, config, weights)
+    if checkpoint and (done := checkpoint.steps()):
+        weights, moments = checkpoint.load()
         print(f"Resuming after step {done}")
     model = Model(config, weights)
     del weights
     steps, parameters = model.steps(options.recompute), model.parameters
     saving: training.Block = contextlib.nullcontext()
     if options.offload is not None:
-        saving = pt.offload_saved(tempfile.gettempdir(), options.offload << 20)
+        saving = pt.offload_saved(tempfile.gettempdir(), int(options.offload) << 20)
     print(f"{sum(p.size for p in parameters.values()):,} parameters, {len(tokens):,} tokens")
 
-    with ThreadPoolExecutor(options.threads) as pool:
+    def kept() -> str:
+        return f"{options.checkpoint} has step {done}" if done else "nothing is saved"
+
+    def diverged(cause: str) -> ValueError:
+        return ValueError(f"{cause} is not finite at step {step}; {kept()}. Try a lower --rate")
+
+    def save() -> None:
+        values = {name: np.asarray(p.detach()) for name, p in parameters.items()}
+        if name := not_finite(values) or not_finite(moments):
+            raise diverged(name)
+        with pt.no_grad():  # weights can be finite, and yet too large to compute with
+            logits = training.chain(steps, saving, pt.to_tensor(batch[:1, :-1]))
+            if not loss_of(logits, pt.to_tensor(batch[:1, 1:])).isfinite():
+                raise diverged("the new weights' loss")
+        checkpoint.save(step, values, moments)
+
+    with noting_stops() as stops, ThreadPoolExecutor(options.threads) as pool:
         for step in range(done + 1, options.steps + 1):
             began = time.perf_counter()
             # The passages depend on the step alone, so that a resumed run gets the same ones.
@@ -93,21 +138,32 @@ def train(options: argparse.Namespace) -> None:
                 loss = training.pipelined(steps, saving, batch, options.threads)
             else:
                 loss = training.data_parallel(steps, saving, batch, pool, options.threads)
+            if not math.isfinite(loss):
+                raise diverged("the loss")
             for update in [
                 pool.submit(training.adam, parameter, moments[name], step, options.rate)
                 for name, parameter in parameters.items()
             ]:
                 update.result()
             took = time.perf_counter() - began
+            # Before printing, since Ctrl-C also ends whatever our output is piped to.
+            stopping = bool(stops)
+            if checkpoint and (stopping or step % options.save_every == 0 or step == options.steps):
+                save()
+                done = step
             print(f"step {step}/{options.steps}  loss {loss:.4f}  {took:.2f} s", flush=True)
-            if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
-                values = {name: np.asarray(p.detach()) for name, p in parameters.items()}
-                files.save_checkpoint(options.checkpoint, step, values, moments)
+            if stopping:
+                print(f"finetune.py: stopped after step {step}; {kept()}", file=sys.stderr)
+                sys.exit(128 + stops[0])
 
 
 def main() -> None:
+    # NumPy's warnings would only bury the message that training has diverged.
+    warnings.filterwarnings("ignore", "overflow|invalid value|divide by zero", RuntimeWarning)
     try:
         train(parse())
+    except KeyboardInterrupt:  # before the first step
+        sys.exit(128 + signal.SIGINT)
     except (OSError, ValueError) as error:
         sys.exit(f"finetune.py: {error}")
     po.drain()

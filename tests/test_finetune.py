@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -89,11 +90,17 @@ def run(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 
-    def run(*options, text=None):
+    def run(*options, text=None, stop=None):
         (tmp_path / "text.txt").write_bytes(TEXT.encode() if text is None else text)
-        command = [sys.executable, "-W", "error", SCRIPT, "text.txt", "--model", ".", *options]
-        command += ["--length", "8", "--rate", "0.01", "--threads", "2"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        command = [sys.executable, "-W", "error", SCRIPT, "--model", ".", "--length", "8"]
+        command += ["--rate", "0.01", "--threads", "2", *options, "text.txt"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
+            if stop is not None:
+                next(line for line in process.stdout if line.startswith("step"))
+                process.send_signal(stop)
+            output = process.communicate(timeout=60)
+        done = subprocess.CompletedProcess(command, process.returncode, *output)
         return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)], done
 
     return run
@@ -105,7 +112,7 @@ def test_the_loss_falls_and_a_resumed_run_goes_on_as_the_first_would_have(run):
     assert f"The GIL was {gil}; 0 objects leaked" in done.stdout, done.stderr
     assert losses[-1] < losses[0] / 3
     saved_on_windows = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
-    first, _ = run("--steps", "3", "--checkpoint", "saved", text=saved_on_windows)
+    first, _ = run("--steps", "3", "--checkpoint", "saved", "--offload", text=saved_on_windows)
     rest, _ = run(
         "--steps", "6", "--checkpoint", "saved", "--pipeline", "--recompute", "--offload", "0"
     )
@@ -114,5 +121,37 @@ def test_the_loss_falls_and_a_resumed_run_goes_on_as_the_first_would_have(run):
 
 def test_bad_files_get_clear_errors(run):
     assert "must be saved as UTF-8" in run(text=TEXT.encode("utf-16"))[1].stderr
+    assert "as UTF-16 has" in run(text=TEXT.encode("utf-16-le"))[1].stderr
     assert "the text has 0 tokens" in run(text=b"")[1].stderr
     assert "is not a checkpoint of this model" in run("--checkpoint", "config.json")[1].stderr
+
+
+def test_a_checkpoint_outlives_another_model_and_a_run_that_diverges(run, tmp_path):
+    from safetensors.numpy import save_file
+
+    def refusal(*options):
+        done = run("--checkpoint", "saved", *options)[1]
+        assert done.returncode == 1 and (tmp_path / "saved").read_bytes() == saved
+        return done.stderr
+
+    run("--steps", "2", "--checkpoint", "saved")
+    saved = (tmp_path / "saved").read_bytes()
+    for steps in ("3", "9"):
+        assert "saved has step 2. Try a lower --rate" in refusal("--rate", "1e30", "--steps", steps)
+    save_file({name: w * 2 for name, w in random_weights().items()}, tmp_path / "model.safetensors")
+    assert "other pretrained weights" in refusal()
+    shallow = {name: w for name, w in random_weights().items() if not name.startswith("h.1")}
+    save_file(shallow, tmp_path / "model.safetensors")
+    assert "another size" in refusal()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize(("stop", "every"), [(signal.SIGINT, "9999"), (signal.SIGTERM, "1")])
+def test_an_interrupt_saves_the_last_step(run, tmp_path, stop, every):
+    from safetensors import safe_open
+
+    done = run("--steps", "9999", "--checkpoint", "saved", "--save-every", every, stop=stop)[1]
+    with safe_open(tmp_path / "saved", "numpy") as file:
+        step = file.metadata()["step"]
+    assert done.stderr == f"finetune.py: stopped after step {step}; saved has step {step}\n"
+    assert done.returncode == 128 + stop and len(list(tmp_path.iterdir())) == 5

@@ -1,4 +1,4 @@
-"""Reading a pretrained model and a text, and keeping a checkpoint."""
+"""Reading a pretrained model and a text."""
 
 import json
 import os
@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 type Arrays = dict[str, NDArray[Any]]
@@ -35,33 +34,14 @@ def read_model(model: str) -> tuple[dict[str, Any], Arrays]:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
+    if "\0" in text:
+        raise ValueError(f"{path} must be saved as UTF-8: it has NUL characters, as UTF-16 has")
+    return text
 
 
 def tokenize(model: str, text: str) -> NDArray[np.int64]:
     tokenizer = Tokenizer.from_file(_path(model, "tokenizer.json")).compile()
     return np.array(tokenizer.encode(text).ids, np.int64)
-
-
-def save_checkpoint(path: Path, step: int, weights: Arrays, moments: Arrays) -> None:
-    """The last checkpoint stays whole until this one is."""
-    arrays = weights | {f"adam.{name}": array for name, array in moments.items()}
-    partial = path.with_name(f"{path.name}.partial")
-    save_file(arrays, partial, metadata={"step": str(step)})
-    partial.replace(path)
-
-
-def load_checkpoint(path: Path, like: Arrays) -> tuple[int, Arrays, Arrays]:
-    """The steps taken, the weights and Adam's moments, for a model whose weights are like these."""
-    try:
-        with safe_open(path, "numpy") as file:
-            step = int((file.metadata() or {})["step"])
-            weights = {name: file.get_tensor(name) for name in like}
-            moments = {name: file.get_tensor(f"adam.{name}") for name in like}
-    except (SafetensorError, KeyError) as error:
-        raise ValueError(f"{path} is not a checkpoint of this model: {error}") from None
-    if any(weights[name].shape != array.shape for name, array in like.items()):
-        raise ValueError(f"{path} is the checkpoint of a model of another size")
-    return step, weights, moments

@@ -18,7 +18,7 @@ type Block = contextlib.AbstractContextManager[Any]
 _CHUNK = 1 << 16  # elements, so that Adam's temporaries stay in the cache
 
 
-def _chain(steps: Sequence[Step], saving: Block, x: pt.Tensor) -> pt.Tensor:
+def chain(steps: Sequence[Step], saving: Block, x: pt.Tensor) -> pt.Tensor:
     with saving:
         return functools.reduce(lambda h, step: step(h), steps, x)
 
@@ -29,7 +29,7 @@ def data_parallel(
     """Each thread takes some of the rows, and they all add to the same parameters' .grad."""
 
     def work(rows: NDArray[Any]) -> float:
-        logits = _chain(steps, saving, pt.to_tensor(rows[:, :-1]))
+        logits = chain(steps, saving, pt.to_tensor(rows[:, :-1]))
         loss = loss_of(logits, pt.to_tensor(rows[:, 1:])) * (len(rows) / len(batch))
         del logits
         loss.backward(all_or_nothing=False)
@@ -44,7 +44,7 @@ def pipelined(steps: Sequence[Step], saving: Block, batch: NDArray[Any], threads
     shares = np.array_split(np.arange(len(steps) - 1), threads - 1) if threads > 1 else []
     parts = [[steps[i] for i in share] for share in shares]
     parts.append(steps[sum(map(len, parts)) :])
-    pipeline = dist.Pipeline([functools.partial(_chain, part, saving) for part in parts], loss_of)
+    pipeline = dist.Pipeline([functools.partial(chain, part, saving) for part in parts], loss_of)
     rows = np.split(batch, len(batch))
     inputs, targets = [row[:, :-1] for row in rows], [row[:, 1:] for row in rows]
     return dist.launch(lambda: pipeline.forward_backward(inputs, targets), threads)[0]

@@ -87,7 +87,7 @@ def last_writes(index: Index, shape: Ints) -> Any:
     return marks[index] == order
 
 
-def sorting_order(x: Array, axis: int, descending: bool) -> Array:
+def sorting_order(x: Array, axis: int, descending: bool) -> Any:
     """Stable in both directions."""
     if not descending:
         return np.argsort(x, axis, stable=True)

@@ -63,10 +63,12 @@ def scale(
     tensor, factor = as_tensor(x), scale
     if is_tensor(factor) and factor.size == 1:
         factor = factor.reshape(())
-    result = tensor * factor + bias if bias_after_scale else (tensor + bias) * factor
+    result: Tensor = tensor * factor + bias if bias_after_scale else (tensor + bias) * factor
     if result.dtype != tensor.dtype:
         result = cast(result, tensor.dtype)
-    return result if act is None else getattr(result, act)()
+    if act is not None:
+        result = getattr(result, act)()
+    return result
 
 
 @public

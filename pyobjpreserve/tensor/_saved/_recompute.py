@@ -165,10 +165,8 @@ class _Segment:
             if len(found) < len(wanted) and (like := wanted[len(found)].values) is not None:
                 key = tensor._serial, version
                 values = fingerprints[key] = fingerprints.get(key) or values_of(alias, like)
-            recipe, is_held = (
-                recipes and recipes.of(alias),
-                alias._storage_key in self.first.versions,
-            )
+            recipe = None if recipes is None else recipes.of(alias)
+            is_held = alias._storage_key in self.first.versions
             found.append(Saved(alias, version, values, recipe, is_held))
             return alias
 
