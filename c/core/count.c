@@ -92,6 +92,7 @@ uint64_t pobj_word(const pobj_object *object) { return object ? atomic_load(&obj
 
 void *pobj_adopt(pobj_object *object, void *wrapper)
 {
+    POBJ_ASSERT_ATTACHED();
     pobj_lock_take(&object->lock);
     if (atomic_load(&object->word) & POBJ_WRAPPED) {
         wrapper = atomic_load(&object->wrapper);
@@ -106,6 +107,8 @@ void *pobj_adopt(pobj_object *object, void *wrapper)
 
 void pobj_disown(pobj_object *object, void *baggage)
 {
+    POBJ_ASSERT_ATTACHED();
+    POBJ_ASSERT(POBJ_PEEK(object->word) & POBJ_WRAPPED);
     /* Under the lock, so that whoever finds the flag set there may read the wrapper's memory.
      * Relaxed accesses are ordered by it. */
     pobj_lock_take(&object->lock);

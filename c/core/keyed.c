@@ -42,6 +42,7 @@ static uint64_t first_key(const pobj_object *owner)
 
 pobj_field *pobj_keyed_find(pobj_object *owner, uint64_t key)
 {
+    POBJ_ASSERT_LOCKED(owner->lock);
     struct pobj_keyed *table = table_of(owner);
     if (!table)
         return first_key(owner) == key ? &owner->first_keyed : NULL;

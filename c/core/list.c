@@ -59,6 +59,7 @@ static pobj_field *slot_at(block *items, ptrdiff_t index)
 
 static bool make_room(list_object *list)
 {
+    POBJ_ASSERT_LOCKED(list->head.lock);
     block *old = list->items;
     if (old && old->end < old->capacity)
         return true;

@@ -31,7 +31,11 @@ POBJ_COLD void pobj_lock_contended(pobj_lock *lock)
 
 void pobj_object_lock(pobj_object *object) { pobj_lock_take(&object->lock); }
 
-void pobj_object_unlock(pobj_object *object) { pobj_lock_drop(&object->lock); }
+void pobj_object_unlock(pobj_object *object)
+{
+    POBJ_ASSERT_LOCKED(object->lock);
+    pobj_lock_drop(&object->lock);
+}
 
 static void before_fork(void)
 {

@@ -144,6 +144,8 @@ static void finish(pobj_object *object)
 
 POBJ_APART void pobj_destroy(pobj_object *object)
 {
+    POBJ_ASSERT(POBJ_STRONG(POBJ_PEEK(object->word)) == 0);
+    POBJ_ASSERT(!(POBJ_PEEK(object->flags) & (POBJ_MIRRORED | POBJ_QUEUED)));
     struct dying *state = &dying;
     if (state->depth >= MAX_DEPTH) {
         object->next = state->waiting;

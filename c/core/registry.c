@@ -25,6 +25,7 @@ static POBJ_THREAD_LOCAL uint32_t own_shard; /* plus one */
 
 static void insert(struct shard *shard, pobj_object *object, bool linked)
 {
+    POBJ_ASSERT_LOCKED(shard->lock);
     object->newer = NULL;
     object->older = shard->newest[linked];
     if (object->older)
@@ -35,6 +36,8 @@ static void insert(struct shard *shard, pobj_object *object, bool linked)
 
 static void remove_from(struct shard *shard, pobj_object *object, bool linked)
 {
+    POBJ_ASSERT_LOCKED(shard->lock);
+    POBJ_ASSERT(!(linked && shard->walking));
     if (shard->aged == object)
         shard->aged = object->older;
     if (object->older)
@@ -172,6 +175,7 @@ bool pobj_registry_walk(bool young_only, bool (*see)(pobj_object *))
     bool proceed = true;
     for (struct shard *shard = shards; proceed && shard < shards + shards_in_use(); shard++) {
         pobj_lock_take(&shard->lock);
+        POBJ_ASSERT(!shard->walking);
         pobj_object *object = shard->newest[true], *end = young_only ? shard->aged : NULL;
         shard->aged = object;
         shard->walking = true;

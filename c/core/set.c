@@ -81,6 +81,7 @@ static table *new_table(size_t room)
 
 static bool rehash(set_object *set)
 {
+    POBJ_ASSERT_LOCKED(set->head.lock);
     table *old = set->items, *items = new_table(old ? old->size + 1 : 1);
     if (!items)
         return false;

@@ -17,6 +17,7 @@ static pobj_type box_type = {
 
 pobj_object *pobj_box_new(PyObject *value)
 {
+    POBJ_ASSERT_ATTACHED();
     if (!value)
         return (pobj_object *)PyErr_Format(PyExc_TypeError, "a box needs a value, not NULL");
     pobj_object *object = pobj_allocate(&box_type, 0);
@@ -31,6 +32,7 @@ pobj_object *pobj_box_new(PyObject *value)
 
 PyObject *pobj_box_get(pobj_object *object)
 {
+    POBJ_ASSERT_ATTACHED();
     if (pobj_type_of(object) != &box_type)
         return PyErr_Format(PyExc_TypeError, "pobj_box_get() needs a box, not %s",
                             object ? object->type->name : "NULL");

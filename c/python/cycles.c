@@ -82,6 +82,7 @@ static void cut_edge(pobj_field *edge, const char *Py_UNUSED(label), int64_t Py_
     if (!child || (edge->private_ & POBJ_EDGE_KINDS) ||
         !(atomic_load(&child->flags) & POBJ_CLEARED))
         return;
+    POBJ_ASSERT(native_of(state->graph->targets[child->mirror_index].face) == child);
     vertex *end = &state->vertices[child->mirror_index];
     if (end->parent == state->component) {
         end->next_edge++;
@@ -95,6 +96,7 @@ static void free_component(search *state, const uint32_t *members, size_t size)
     state->component = state->vertices[members[0]].parent;
     for (size_t i = 0; i < size; i++) {
         pobj_object *object = native_of(targets[members[i]].face);
+        POBJ_ASSERT(POBJ_PEEK(object->flags) & POBJ_CLEARED);
         if (targets[members[i]].run == NO_RUN)
             continue;
         pobj_lock_take(&object->lock);

@@ -33,6 +33,7 @@ bool gate_enter(void)
 
 void gate_leave(void)
 {
+    POBJ_ASSERT(own_entries > 0);
     own_entries--;
     atomic_fetch_sub(&inside, 1);
 }
@@ -59,6 +60,7 @@ void detach(attachment *ticket)
 
 int wait_until(bool (*done)(uint64_t), uint64_t arg, double seconds)
 {
+    POBJ_ASSERT_ATTACHED();
     double start = pobj_clock();
     while (!done(arg)) {
         if (pobj_clock() - start >= seconds)

@@ -52,10 +52,19 @@ static bool is_proxy(PyObject *face) { return Py_IS_TYPE(face, &Proxy_Type); }
 
 /* ---- What the collector sees. It has the GIL, or has stopped the world. ---- */
 
+/* Neither half of the test is enough. An earlier collection may have left the index, and a holder
+ * may have died since the walk and left its address to an object that has no index yet. */
 static uint32_t own_run(pobj_object *object)
 {
-    uint32_t index = object->mirror_index; /* which an earlier collection may have left */
+    uint32_t index = object->mirror_index;
     return index < current.run_count && current.runs[index].object == object ? index : NO_RUN;
+}
+
+static target *target_of(pobj_object *object)
+{
+    POBJ_ASSERT(POBJ_PEEK(object->flags) & POBJ_MIRRORED);
+    POBJ_ASSERT(object->mirror_index < current.target_count);
+    return &current.targets[object->mirror_index];
 }
 
 static bool is_explained(pobj_object *object, const target *item)
@@ -80,7 +89,8 @@ int mirror_traverse(PyObject *face, visitproc visit, void *arg)
     pobj_object *object = native_of(face);
     uint32_t index;
     if (atomic_load(&object->flags) & POBJ_MIRRORED) {
-        const target *item = &current.targets[object->mirror_index];
+        const target *item = target_of(object);
+        POBJ_ASSERT(native_of(item->face) == object);
         if (item->face != face) /* wrapped since the walk: its proxy goes on standing for it */
             return 0;
         if (is_explained(object, item))
@@ -172,7 +182,7 @@ static void count_edge(pobj_field *edge, const char *Py_UNUSED(label), int64_t P
     }
     if (!known)
         add_target(child, flags, wrapped);
-    target *item = &current.targets[child->mirror_index];
+    target *item = target_of(child);
     if (wrapped)
         Py_INCREF(item->face); /* the edge keeps the pin */
     item->edges_in++;
@@ -197,7 +207,7 @@ static bool count_edges(pobj_object *object, bool held)
             (run){object, (uint32_t)first, (uint32_t)(current.edge_count - first),
                   HOLDS_WRAPPERS && !held && refcount_try_incref(atomic_load(&object->wrapper))};
         if (atomic_load(&object->flags) & POBJ_MIRRORED)
-            current.targets[object->mirror_index].run = index;
+            target_of(object)->run = index;
         else
             object->mirror_index = index;
     }
@@ -291,6 +301,8 @@ static void set_complete(bool value)
 
 void mirror_begin(bool young, PyObject *wrappers)
 {
+    POBJ_ASSERT_ATTACHED();
+    POBJ_ASSERT(!complete && !current.run_count && !current.target_count);
     young_only = young;
     out_of_memory = needs_weakrefs = false;
     bool ok = walk(wrappers);
@@ -309,6 +321,7 @@ void mirror_let_go(const target *item)
 {
     PyObject *face = item->face;
     pobj_object *object = native_of(face);
+    POBJ_ASSERT(!complete && target_of(object) == item);
     if (is_proxy(face)) {
         ((Proxy *)face)->native = NULL;
         for (uint32_t i = 0; i <= item->edges_in; i++)
@@ -369,8 +382,7 @@ bool pobj_host_condemned(pobj_object *object)
     if (atomic_load(&object->flags) & POBJ_PROXIED) {
         pobj_lock_take(&complete_lock);
         if (complete && (atomic_load(&object->flags) & POBJ_PROXIED))
-            condemned = refcount_weakref_is_dead(
-                ((Proxy *)current.targets[object->mirror_index].face)->weakref);
+            condemned = refcount_weakref_is_dead(((Proxy *)target_of(object)->face)->weakref);
         pobj_lock_drop(&complete_lock);
     } else {
         condemned = weakref_has_died(object);

@@ -7,7 +7,11 @@
  *
  * That means writing header fields which are not public. It is done only on the versions that we
  * test, only if a self-test passes, and not if PYOBJPRESERVE_PROMPT_FREE=0. Without it everything
- * is still correct, only freed later. */
+ * is still correct, only freed later.
+ *
+ * Two writes do not depend on that, as CPython has no call for them: refcount_retire's on every
+ * free-threaded version, and on 3.13t the two that later became PyUnstable_EnableTryIncRef and
+ * PyUnstable_TryIncRef. docs/platforms.md lists them all. */
 #include "runtime.h"
 
 #if defined(Py_GIL_DISABLED) && PY_VERSION_HEX < 0x030F0000 && !defined(Py_REF_DEBUG)
@@ -142,6 +146,7 @@ void refcount_keep_forever(PyObject *object)
 
 bool refcount_try_incref(PyObject *wrapper)
 {
+    POBJ_ASSERT_ATTACHED();
     /* Needed on the owning thread too: after __del__, a dying object still has an owner. */
     if (Py_REFCNT(wrapper) <= 0)
         return false;
@@ -199,6 +204,7 @@ bool pobj_host_pin(void *wrapper)
 
 void pobj_host_unpin(void *wrapper)
 {
+    POBJ_ASSERT_ATTACHED();
 #ifdef KNOWN_HEADER
     /* A merged count needs one addition, where Py_DECREF makes a call and a compare-and-swap. Once
      * set, the flag stays for as long as anyone holds a reference. */

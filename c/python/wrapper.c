@@ -14,6 +14,7 @@
 
 pobj_object *native_checked(PyObject *value, const char *what)
 {
+    POBJ_ASSERT_ATTACHED();
     if (value && is_wrapper(value))
         return native_of(value);
     PyErr_Format(PyExc_TypeError, "%s needs a pyobjpreserve.Object, not %s", what,
@@ -23,6 +24,7 @@ pobj_object *native_checked(PyObject *value, const char *what)
 
 pobj_object *native_typed(PyObject *value, const pobj_type *type, const char *what)
 {
+    POBJ_ASSERT_ATTACHED();
     if (value && is_wrapper(value) && pobj_cast(native_of(value), type))
         return native_of(value);
     PyErr_Format(PyExc_TypeError, "%s needs a native %s, and this %s is not one", what,
@@ -59,6 +61,7 @@ POBJ_HOT PyObject *wrap_newborn(pobj_object *object)
 
 PyObject *pobj_wrap(pobj_object *object)
 {
+    POBJ_ASSERT_ATTACHED();
     if (!object) {
         PyErr_SetString(PyExc_ValueError, "pobj_wrap() needs an object, not NULL");
         return NULL;
@@ -252,6 +255,7 @@ int wrapper_clear(PyObject *self)
 void wrapper_free(PyObject *self, PyObject *baggage)
 {
     PyObject_GC_UnTrack(self);
+    POBJ_ASSERT(POBJ_PEEK(native_of(self)->wrapper) == self);
     POBJ_PAUSE("dealloc: about to disown");
     pobj_disown(native_of(self), baggage);
     PyObject_GC_Del(self);
