@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from functools import partial
 from typing import NamedTuple
 
 from . import model, orderings, sanitizers, suite
@@ -21,9 +22,10 @@ def on_interpreter(name: str) -> Part:
     """A part that runs what the options choose or, if they choose nothing, its usual work."""
 
     def checks(options: argparse.Namespace) -> list[Check]:
+        seconds = options.seconds or 10
         if options.tests is None and options.scenarios is None:
-            return suite.checks(name, RUNTIME_TESTS, [], options.seconds)
-        return suite.checks(name, options.tests, options.scenarios, options.seconds)
+            return suite.checks(name, RUNTIME_TESTS, [], seconds)
+        return suite.checks(name, options.tests, options.scenarios, seconds)
 
     return checks
 
@@ -33,6 +35,7 @@ PARTS: dict[str, Part] = {
     "python-tsan": on_interpreter("python-tsan"),
     "python-debug": on_interpreter("python-debug"),
     "python": lambda options: suite.checks("python", options.tests or [], None),
+    "fuzz": lambda options: [Check("fuzz", partial(suite.run_fuzzer, options.seconds or 120))],
     "model": lambda options: model.checks(with_faults=not options.whole_models),
     "relacy": lambda options: orderings.checks(options.iterations // 2 + 1),
     "tsan": lambda options: sanitizers.checks("tsan", options.iterations),
@@ -88,7 +91,7 @@ def parse() -> argparse.Namespace:
         metavar="NAME",
         help="run only these stress scenarios (no name: all) in python-tsan and python-debug",
     )
-    add("--seconds", type=float, default=10, help="for each of those scenarios (default: 10)")
+    add("--seconds", type=float, help="for each scenario (default: 10) and for fuzz (default: 120)")
     add("--whole-models", action="store_true", help="do not also switch off their protections")
     add("--jobs", type=int, default=os.process_cpu_count() or 1, help="default: one for each CPU")
     options = parser.parse_args()

@@ -134,6 +134,14 @@ def run_stress(kind: Build, scenarios: Sequence[str], seconds: float) -> str:
     return last_line(run_module(kind, ["stress", *scenarios, *options], 7200 + 100 * seconds))
 
 
+def run_fuzzer(seconds: float) -> str:
+    command = [sys.executable, "-m", "stress", "g6-fuzz", f"--seconds={seconds}"]
+    run = execute(command, ROOT, timeout=seconds + 300)
+    if run.status != 0:
+        raise Failed("the fuzzer found a fault", run.story)
+    return f"no fault in {seconds:g} seconds"
+
+
 def checks(
     name: str, tests: Sequence[str] | None, scenarios: Sequence[str] | None, seconds: float = 0
 ) -> list[Check]:

@@ -71,6 +71,9 @@ class Thing:
     def has_back(self) -> bool:
         return "left" in KINDS[self.kind].edges
 
+    def children(self) -> list["Thing"]:
+        return [*self.fields.values(), *self.items]
+
     def wrapper(self) -> Any:
         wrapper = wrap(self.address)
         if not self.identity:
@@ -167,8 +170,7 @@ def closure(start: Iterable[Thing]) -> list[Thing]:
     found = set(start)
     pending = list(found)
     while pending:
-        thing = pending.pop()
-        new = {*thing.fields.values(), *thing.items} - found
+        new = set(pending.pop().children()) - found
         found |= new
         pending += new
     return sorted(found, key=lambda thing: thing.number)

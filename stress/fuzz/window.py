@@ -13,7 +13,6 @@ import pyobjpreserve as po
 from ..native import BACK, attached, detached, unwrap
 from .things import KINDS, Thing, closure
 
-MOST_ROOTS = 5
 MOST_NESTED_FINALIZERS = 3
 ROUNDS_OF_A_GRAPH = 12
 # Below this many objects with edges, a free-threaded collection always mirrors them all.
@@ -35,8 +34,10 @@ class Graph:
         self.quiet = False  # nothing is edited during a collection
         self.errors: list[BaseException] = []
         self.others = po.live_count()
-        # Some graphs have few kinds of object, so that most new ones fit where another has died.
+        # A fault needs a few things to coincide, which is likelier if a graph does little else.
         self.kinds = chance.sample(list(KINDS), chance.choice((1, 2, 3, len(KINDS))))
+        self.weights = [weight * chance.choice((0.05, 1, 3)) for weight in EDITS.values()]
+        self.most_roots = chance.randint(2, 6)
 
     def reachable(self) -> list[Thing]:
         return closure([*(root.thing for root in self.roots), *self.finalizing])
@@ -46,11 +47,9 @@ class Graph:
         return self.chance.choice(choices) if choices else None
 
     def edit(self, most: int) -> None:
-        for edit in self.chance.choices(
-            list(EDITS), list(EDITS.values()), k=self.chance.randint(0, most)
-        ):
+        for edit in self.chance.choices(list(EDITS), self.weights, k=self.chance.randint(0, most)):
             edit(self)
-            if len(self.roots) > MOST_ROOTS:
+            if len(self.roots) > self.most_roots:
                 self.drop_root()
 
     # ---- Holders from outside ----
@@ -81,6 +80,11 @@ class Graph:
         if thing := self.pick():
             self.hold(thing)
 
+    def give_up(self, root: Root) -> None:
+        if root in self.roots:  # unless a finalizer has just dropped it
+            self.roots.remove(root)
+            root.drop()
+
     def drop_root(self) -> None:
         if self.roots:
             self.roots.pop(self.chance.randrange(len(self.roots))).drop()
@@ -108,9 +112,7 @@ class Graph:
         holder, thing = self.pick(), self.make()
         root = self.roots[-1]
         self.link(thing if in_a_cycle else holder, thing)
-        if root in self.roots:
-            self.roots.remove(root)
-            root.drop()
+        self.give_up(root)
 
     def unlink(self) -> None:
         if holder := self.pick(lambda thing: thing.fields):
@@ -125,11 +127,22 @@ class Graph:
 
     def step_down(self) -> None:
         """Give up a root for something that it holds, which leaves that one's count as it was."""
+        if holders := [i for i, root in enumerate(self.roots) if root.thing.children()]:
+            index = self.chance.choice((holders[-1], self.chance.choice(holders)))
+            self.hold(self.chance.choice(self.roots[index].thing.children()))
+            self.roots.pop(index).drop()
+
+    def step_up(self) -> None:
+        """Give up a root for a new object that holds it."""
         if self.roots:
-            holder = self.roots[index := self.chance.randrange(len(self.roots))].thing
-            if children := [*holder.fields.values(), *holder.items]:
-                self.hold(self.chance.choice(children))
-                self.roots.pop(index).drop()
+            root = self.chance.choice(self.roots)
+            self.link(self.make(), root.thing)
+            self.give_up(root)
+
+    def replace_holder(self) -> None:
+        """Step down, and make garbage, which is likely to get the address of what was given up."""
+        self.step_down()
+        self.make_and_leave(in_a_cycle=True)
 
     def first_wrap(self) -> None:
         if thing := self.pick(lambda thing: not thing.identity):
@@ -190,7 +203,7 @@ class Graph:
 
     def in_the_window(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
-            self.guarded(partial(self.edit, 0 if self.quiet else 8))
+            self.guarded(partial(self.edit, 0 if self.quiet else self.chance.choice((2, 8))))
             for thing in set(self.things).difference(self.reachable()):
                 thing.doubted = True
 
@@ -227,6 +240,8 @@ class Graph:
     def live(self) -> None:
         for _ in range(ROUNDS_OF_A_GRAPH):
             self.edit(10)
+            if self.chance.random() < 0.5:
+                self.step_up()  # the walk begins with the newest holder
             self.collect(self.chance.choice((0, 1, 2)))
             if self.chance.random() < 0.15:
                 self.collect_all_garbage()
@@ -244,14 +259,16 @@ def _unwrap_weakref(ref: weakref.ref[Any]) -> int:
 # Each edit, and how often it is made.
 EDITS: dict[Callable[[Graph], Any], int] = {
     Graph.make: 3,
-    partial(Graph.make_and_leave, in_a_cycle=False): 4,
+    partial(Graph.make_and_leave, in_a_cycle=False): 6,
     partial(Graph.make_and_leave, in_a_cycle=True): 3,
     Graph.link: 6,
     Graph.unlink: 2,
     Graph.remove_items: 2,
     Graph.add_root: 1,
     Graph.drop_root: 2,
-    Graph.step_down: 3,
+    Graph.step_up: 4,
+    Graph.step_down: 2,
+    Graph.replace_holder: 2,
     Graph.first_wrap: 1,
     Graph.refer_weakly: 2,
     Graph.upgrade: 2,

@@ -170,6 +170,7 @@ def g4_fields(run: Run) -> None:
             items.append(node)
             found = [items.pop(), shared.extra, items[0], take(api.load(owner, side)) or node]
             assert all(isinstance(each, CNode) for each in found)
+            assert all(each.holder is shared for each in found if type(each) is Reentrant)
 
     with looping("shuffle", owner, threads=2) as tally:
         run.on_threads(work)
@@ -191,6 +192,7 @@ def g5_release_under_a_lock(run: Run) -> None:
             owned = unwrap(node)
             del node
             attached.lock_and_unlock()
+            check_whole(api.wrap(owned))
             api.release(owned)
 
     with looping("consume", pointer, threads=2) as tally:
@@ -199,6 +201,26 @@ def g5_release_under_a_lock(run: Run) -> None:
     take(pointer).clear()
     assert po.drain(60)
     assert not any(ref() for ref in refs)
+
+
+@scenario
+def g6_moved_children(run: Run) -> None:
+    """Children outlive their holders during collections, and keep their attributes and fields."""
+
+    def work(index: int) -> None:
+        keepers: list[Any] = [CNode() for _ in range(64)]
+        for tag in range(run.iterations * 12):
+            child, holder, keeper = tagged(tag), CNode(), keepers[tag % len(keepers)]
+            holder.left = child
+            del child
+            check_whole(keeper.left)
+            keeper.left = holder.left
+            del holder
+            junk: Any = CNode()  # most likely where that holder was
+            junk.me = junk
+            del junk
+
+    with_collector(run, work)
 
 
 def ring(tag: int, size: int) -> Tagged:

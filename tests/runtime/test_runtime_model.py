@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from isolation import isolated
 
 import pyobjpreserve as po
+from stress.fuzz import fuzz
 from stress.native import BACK, LEFT, RIGHT, CNode, attached, detached, unwrap, wrap
 
 
@@ -221,3 +222,8 @@ def test_g6_random_graphs_agree_with_a_model_of_reachability_and_g11():
         except AssertionError as error:
             error.add_note(f"seed {seed}, after {history}")
             raise
+
+
+@isolated()
+def test_g6_edits_during_collections_and_in_finalizers():
+    fuzz(seed=2, graphs=150)

@@ -6,7 +6,8 @@
  * route, and the second only loads and upgrades. They run even while the world is stopped, except
  * for calls that must attach.
  *
- * object.pml covers the pin, so here a wrapper stays until a collection frees it. */
+ * object.pml covers the pin, so here a wrapper stays until a collection frees it. But object 0 may
+ * also die once it has been walked, and a new object, which is garbage, then takes its address. */
 
 #include "switches.pmh"
 
@@ -21,6 +22,7 @@
 #define WITHOUT_SECOND_QUESTION 9 /* G3: an upgrade asks only before its increment */
 #define WITHOUT_TOUCH_RESET 10    /* G6: a touch carries over into the next collection */
 #define WITHOUT_SEAL 11           /* G6: any release touches, so that a look keeps garbage */
+#define WITHOUT_FRESH_INDEX 12    /* G6: a new object has the run of what died at its address */
 
 #define NONE 2
 #define both(step) step(0); step(1)
@@ -31,6 +33,7 @@ byte strong[2], weak[2]; /* weak leaves out the object's own */
 byte field[2];
 bool counted[2]; /* the mark on the edge in field */
 bool wrapped[2], lock[2], mirrored[2], touched[2], condemned[2];
+bool has_run[2]; /* its mirror_index leads to the run that the walk recorded for its address */
 byte python[2]; /* the threads' references to the wrapper */
 
 bool sealed, stopped;
@@ -156,9 +159,23 @@ end:
     od
 }
 
+/* Any attached thread drops the last reference to object 0, and then calls pobj_allocate. The edge
+ * goes without a touch. A weak reference would have kept the address. */
+proctype reuse()
+{
+end:
+    atomic {
+        has_run[0] && !stopped && !mirrored[0] && !lock[0] && strong[0] == 1 &&
+        weak[0] == 0 && python[0] == 0 ->
+        when(field[0] != NONE, decrement(1); field[0] = NONE; counted[0] = false);
+        has_run[0] = (removed == WITHOUT_FRESH_INDEX);
+        disturbed = true
+    }
+}
+
 /* A face survives by a reference that is not reported, by Python's, or by its holder's face. */
 #define is_root(o) (kept[o] || (!proxied[o] && python[o] > 0))
-#define survives(o) (is_root(o) || (is_root(1 - o) && child[1 - o] == o))
+#define survives(o) (is_root(o) || (child[1 - o] == o && (is_root(1 - o) || !has_run[1 - o])))
 
 inline count_edges(o, condition)
 {
@@ -169,7 +186,7 @@ inline count_edges(o, condition)
         };
         atomic {
             when(child[o] != NONE,
-                 mirrored[child[o]] = true; counted[o] = true;
+                 mirrored[child[o]] = true; counted[o] = true; has_run[o] = true;
                  when(removed != WITHOUT_TOUCH_RESET, touched[child[o]] = false));
             lock[o] = false
         }
@@ -230,8 +247,8 @@ proctype collector()
     fi;
     atomic {
         both(judge);
-        kept[0] = false; child[0] = NONE;
-        kept[1] = false; child[1] = NONE;
+        kept[0] = false; child[0] = NONE; has_run[0] = false;
+        kept[1] = false; child[1] = NONE; has_run[1] = false;
         stopped = false
     };
     sealed = false;
@@ -266,6 +283,8 @@ init
         if
         :: removed >= WITHOUT_TOUCH_RESET -> run collector(); start(0); start(1)
         :: else -> start(0); start(1); run collector()
-        fi
+        fi;
+        /* The other faults need no reuse, and are met much sooner without it. */
+        when(removed == 0 || removed == WITHOUT_FRESH_INDEX, run reuse())
     }
 }
