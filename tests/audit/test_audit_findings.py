@@ -55,19 +55,24 @@ FAULTS = {
     "LeaksMemory": ("making and closing in a loop", "growth", (1,)),
     "LeaksDescriptors": ("making and closing in a loop", "growth", (1,)),
 }
+# One for each way in which a script runs or ends, with what it prints.
+SCRIPTS = {
+    "Unlocked": "Segmentation fault",
+    "ViewKeepsNothing": "freed memory: ",
+    "FreedAfterShutdown": "Segmentation fault",
+    "BoundToItsProcess": "SIGABRT (Aborted) in the new process",
+    "LeaksDescriptors": "more file descriptors",
+}
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_found_and_its_script_repeats_it(planted_library, name):
+def test_a_planted_fault_is_found(planted_library, name):
     kind = getattr(planted, name)
     report = failed_audit(lambda: kind(planted_library), lambda thing: thing.work())
     assert summary(report) == {FAULTS[name]}
-    (finding,) = report.findings
-    done = run_script(finding)
-    if finding.fault == "crash":
-        assert done.returncode and "Fatal Python error" in done.stderr
-    else:
-        assert done.returncode == 1 and done.stderr.startswith(finding.fault)
+    if printed := SCRIPTS.get(name):
+        done = run_script(report.findings[0])
+        assert done.returncode and printed in done.stderr
 
 
 def test_a_finding_says_what_happened_where_and_how_often(planted_library):

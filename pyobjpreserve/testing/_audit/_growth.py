@@ -93,7 +93,7 @@ def look_for_growth(do_round: Callable[[], None], seconds: float, grace: float) 
             readings.append(gauge.read())
         elapsed = time.monotonic() - began
         # The next window costs as much as all before it. Rounds that sleep must end too.
-        out_of_time = time.process_time() - began_cpu > grace / 2 or elapsed > 5 * grace
+        out_of_time = time.process_time() - began_cpu > grace / 2 or elapsed > 2 * grace
         doubt, rising = "", False
         for gauge, readings in history.items():
             rates = _last_rates(readings, rounds)
@@ -106,7 +106,8 @@ def look_for_growth(do_round: Callable[[], None], seconds: float, grace: float) 
                 if rounds >= enough or grown >= gauge.plenty / (4 if out_of_time else 1):
                     raise Found("growth", text)
                 doubt = doubt or text
-        if out_of_time or (not rising and rounds >= _FIRST_LOOK and elapsed > seconds / 2):
+        has_looked = elapsed > (seconds if rounds >= _FIRST_LOOK else max(seconds, grace)) / 2
+        if out_of_time or (has_looked and not rising):
             return doubt
 
 

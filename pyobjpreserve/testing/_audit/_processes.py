@@ -52,7 +52,7 @@ class Children:
         self.cleanup.close()
 
     def calibrate(self, longest_round: float) -> None:
-        self.most_cpu = max(5.0, 10 * longest_round)
+        self.most_cpu = max(3.0, 10 * longest_round)
         self.most_sleep = max(self.most_sleep, 10 * longest_round)
 
     def start_server(self, modules: list[str]) -> None:
@@ -84,7 +84,7 @@ class Children:
 
     def _reset(self) -> None:
         self.pulse[BEAT] = self.pulse[ROUNDS] = self.pulse[PID] = 0
-        self.output.truncate(0)
+        self.output.truncate(self.output.seek(0))
         (self.folder / "answer").unlink(missing_ok=True)
 
     @contextlib.contextmanager

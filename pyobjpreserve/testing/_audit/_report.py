@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ from ._sending import Parcel
 
 _HERE = Path(__file__).parent
 _VERBS = {"crash": "crashed with", "hang": "hung:", "freed memory": "read", "growth": "leaked:"}
+_NOISE = (f'File "{_HERE}', f'File "{threading.__file__}"', 'File "<string>"', "Extension modules")
 _MOST_LINES = 40
 _MOST_C_FRAMES = 6
 _INTERPRETER_FRAME = re.compile(r'Binary file "[^"]*(python[^/"]*|libc\.so[^/"]*|libffi[^/"]*)"')
@@ -145,7 +147,7 @@ def _trim(output: str) -> str:
         if "Binary file" in line:
             if _INTERPRETER_FRAME.search(line) or (c_frames := c_frames + 1) > _MOST_C_FRAMES:
                 continue
-        elif str(_HERE) in line or line.startswith(("Extension modules", '  File "<string>"')):
+        elif line.lstrip().startswith(_NOISE):
             continue
         if line.strip() and "<truncated rest of calls>" not in line:
             lines.append(line)

@@ -78,6 +78,7 @@ class Search:
                 self.explore(scenario)
         # Races get the rest of the time, and a share of it even if the machine is slow.
         end = max(self.began + self.seconds, time.monotonic() + self.seconds / 3)
+        shortest = max(self.seconds / (2 * _PASSES * len(races)), _SHORTEST_RUN)
         passes = 0
         while races and (passes == 0 or time.monotonic() < end):
             for place, scenario in enumerate(races):
@@ -85,7 +86,7 @@ class Search:
                 if passes and left <= 0:
                     break
                 runs = len(races) * max(_PASSES - passes, 1) - place
-                self.race_seconds = min(max(left / runs, _SHORTEST_RUN), _LONGEST_RUN)
+                self.race_seconds = min(max(left / runs, shortest), _LONGEST_RUN)
                 self.explore(scenario, again=True)
             races = [s for s in races if s not in self.failed and not self.explained(s)]
             passes += 1
@@ -139,7 +140,8 @@ class Search:
     def order(self, scenario: Scenario) -> Order:
         mode = scenario.kind.mode
         source = self.sources.setdefault(scenario, scenario.source(self.tidy))
-        seconds = self.race_seconds if mode == "race" else self.run_seconds
+        shares = {"race": self.race_seconds, "growth": self.seconds / 30}
+        seconds = shares.get(mode, self.run_seconds)
         return Order(
             source, mode, seconds, _MOST_ROUNDS.get(mode), grace=max(2.0, self.seconds / 4)
         )

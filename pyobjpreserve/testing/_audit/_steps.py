@@ -63,6 +63,9 @@ class Steps:
             try:
                 result = function(obj)
             except BaseException as error:
+                # There, ctypes turns a crash into an exception.
+                if sys.platform == "win32" and str(error).startswith("exception: access violation"):
+                    os.abort()
                 if counted and not self.raised:
                     self.raised = traceback.format_exception_only(error)[0].strip()
                 return None
