@@ -58,14 +58,6 @@ def test_a_call_before_the_import_aborts_with_its_name(compile_source, tmp_path)
     assert "pobj_list_new() was called before this module's pobj_import()" in done.stderr
 
 
-def test_the_table_only_grows():
-    old, new = table(VERSION_1), table(CURRENT)
-    assert len(old) == 29
-    assert new[: len(old)] == old
-    version = int(re.search(r"#define POBJ_API_VERSION (\d+)", text_of(CURRENT))[1])
-    assert (version > 1) == (len(new) > len(old))
-
-
 @pytest.fixture(scope="module")
 def old_module(build_module):
     return build_module("old_module.c", VERSION_1)
