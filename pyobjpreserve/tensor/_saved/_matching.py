@@ -43,6 +43,8 @@ class Wanted(NamedTuple):
 
     def is_met_by(self, found: Saved, loss: Loss | None) -> bool:
         assert self.values is not None
+        if self.recipe is not None and self.recipe.proves_same(found.recipe):
+            return True
         values = found.values
         if values is None or values.order != self.values.order:
             values = values_of(found.tensor, self.values)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,20 +25,26 @@ from ._fingerprints import Fingerprint, fingerprint
 from ._inputs import is_from_another_thread
 
 _SLACK = 4
+_PLAIN = _nests.PYTHON_SCALARS | {str}
 
 
 class Recipe(NamedTuple):
     digest: int | None  # None if it does not follow from the arguments by ops
     is_complete: bool  # no values had left by then
 
+    def proves_same(self, other: Recipe | None) -> bool:
+        return self.digest is not None and other is not None and self.digest == other.digest
+
 
 class Recipes:
     """Follows the arguments through one run."""
 
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, arguments: Sequence[Tensor], held: Container[int]) -> None:
+        self._held = held  # the keys of storages that both runs share, whose places are enough
         self._began, self._is_complete = _native.now(), True
         self._known: weakref.WeakKeyDictionary[Storage, dict[Any, int]]
         self._known = weakref.WeakKeyDictionary()
+        self._quick: dict[tuple[int, int], int] = {}  # by serial and version, so not for aliases
         for number, tensor in enumerate(arguments):
             self._note(tensor, number)
 
@@ -53,17 +59,32 @@ class Recipes:
     def derived(self, result: Tensor, operands: Iterable[Any]) -> None:
         pairs = [(item, self._digest(item) if is_tensor(item) else None) for item in operands]
         if any(digest is not None for _, digest in pairs):
-            parts = (_constant(item) if digest is None else digest for item, digest in pairs)
+            parts = (self._constant(item) if digest is None else digest for item, digest in pairs)
             self._note(result, hash(tuple(parts)))
 
     def draws(self, form: Any, generator: np.random.Generator) -> None:
         pass
 
+    def _constant(self, value: Any) -> tuple[Any, ...]:
+        if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+            return (repr(value),)
+        if is_tensor(value) and value._storage_key in self._held:
+            return _place(value)
+        items = _nests.walk(value)
+        arrays = (
+            item._peek_array() if is_tensor(item) and item.has_data else item for item in items
+        )
+        parts = [fingerprint(array).digest() for array in arrays if isinstance(array, np.ndarray)]
+        return *parts, None if isinstance(value, Tensor | np.ndarray) else repr(value)
+
     def _note(self, tensor: Tensor, digest: int) -> None:
+        self._quick[tensor._serial, tensor.inplace_version] = digest
         if (storage := tensor._peek_storage()) is not None:
             self._known.setdefault(storage, {})[_place(tensor)] = digest
 
     def _digest(self, tensor: Tensor) -> int | None:
+        if (digest := self._quick.get((tensor._serial, tensor.inplace_version))) is not None:
+            return digest
         storage = tensor._peek_storage()
         if storage is None or storage not in self._known:
             return None
@@ -79,15 +100,6 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     return array.ctypes.data, array.shape, array.strides, tensor.inplace_version
 
 
-def _constant(value: Any) -> tuple[Any, ...]:
-    parts = []
-    for item in _nests.walk(value):
-        array = item._peek_array() if is_tensor(item) and item.has_data else item
-        if isinstance(array, np.ndarray):
-            parts.append(fingerprint(array).digest())
-    return *parts, None if isinstance(value, Tensor | np.ndarray) else repr(value)
-
-
 class Loss(NamedTuple):
     """How far the hooks moved the arguments."""
 
@@ -95,9 +107,7 @@ class Loss(NamedTuple):
     relative: float
 
     def explains(self, first: Fingerprint, second: Fingerprint, *recipes: Recipe) -> bool:
-        """Whether it accounts for the difference between two runs' values of a tensor."""
-        if recipes[0].digest is not None and recipes[0].digest == recipes[1].digest:
-            return True
+        """Whether it accounts for the difference between values whose recipes differ."""
         if recipes[0].is_complete and recipes[1].is_complete:
             return False
         # A root, since a fraction of the elements of a mask may flip.

@@ -82,7 +82,8 @@ class _Segment:
         readers: tuple[_modes.Reader, ...] = (*state.readers, self.first)
         if aliases and not all(is_exact(unpack) for _, unpack in state.hooks):
             distinct = list({id(alias): alias for alias in aliases}.values())
-            self.packed_values, self.recipes = list(map(values_of, distinct)), Recipes(distinct)
+            self.packed_values = list(map(values_of, distinct))
+            self.recipes = Recipes(distinct, self.first.versions)
             readers += (self.recipes,)
         settings = {"hooks": (*state.hooks, (self._number, self._saved)), "readers": readers}
         try:
@@ -154,15 +155,15 @@ class _Segment:
         given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments).items()}
         pairs = zip(self.packed_values, unpacked.values(), strict=False)
         loss = loss_between((old, values_of(new, old)) for old, new in pairs)
-        recipes = None if loss is None else Recipes(list(unpacked.values()))
+        recipes = None if loss is None else Recipes(list(unpacked.values()), self.first.versions)
         wanted = self.wanted.copy()  # the first run may still be adding to it
         found: list[Saved] = []
         fingerprints: dict[tuple[int, int], Fingerprint] = {}
 
         def keep(tensor: Tensor) -> Tensor:
             alias, version, values = tensor._alias(), tensor.inplace_version, None
-            # Now, while it is in the processor's cache, if its counterpart has one.
-            if len(found) < len(wanted) and (like := wanted[len(found)].values) is not None:
+            like = wanted[len(found)].values if len(found) < len(wanted) else None
+            if like is not None and recipes is None:  # now, while it is in the processor's cache
                 key = tensor._serial, version
                 values = fingerprints[key] = fingerprints.get(key) or values_of(alias, like)
             recipe = None if recipes is None else recipes.of(alias)
