@@ -10,7 +10,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 # What other packages build with, and where the installed package keeps it.
-SHIPPED = {"c/include": "include", "c/cmake": "cmake", "c/core": "c/core", "c/tensor": "c/tensor"}
+SHIPPED = {
+    "c/include": "include",
+    "c/cmake": "cmake",
+    "c/core": "c/core",
+    "c/tensor": "c/tensor",
+}
 
 
 class Build(build_ext):
@@ -22,7 +27,7 @@ class Build(build_ext):
         elif ext in extensions:
             ext.extra_compile_args = ["-std=gnu11", "-fvisibility=hidden", "-flto=auto"]
             ext.extra_compile_args += ["-fno-plt"] if sys.platform == "linux" else []
-            ext.extra_link_args = ["-flto=auto"]
+            ext.extra_link_args = ["-flto=auto", *(["-ldl"] if sys.platform == "linux" else [])]
         super().build_extension(ext)
 
     def run(self) -> None:

@@ -48,9 +48,7 @@ WEAKENINGS = {
     "taking a contended lock": Weakening(
         "core/lock.c", "atomic_compare_exchange_weak(lock, &seen, epoch", "lock"
     ),
-    "dropping a lock": Weakening(
-        "include/pyobjpreserve_unstable.h", "atomic_store_explicit(lock, 0", "fields"
-    ),
+    "dropping a lock": Weakening("core/core.h", "atomic_store_explicit(lock, 0", "fields"),
     "a release": Weakening(
         "core/count.c",
         "atomic_compare_exchange_weak(&object->word, &word, word - 1",

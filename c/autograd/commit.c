@@ -1,15 +1,17 @@
 /* The end of a layer's call: its outputs get the context as their history, in one step.
  *
- * Nothing is decided here. _outputs.py classifies each output, and this file carries that out. The
- * one exception is the plain case, a single new tensor with no input written, which needs none of
- * those rules. */
-#include "autograd.h"
+ * _outputs.py classifies each output, and this file carries that out. A single fresh tensor, with
+ * no input written, needs no more decisions, and is committed without Python.
+ *
+ * Only the first of two racing commits stores the outputs' geometries, and it does so before any
+ * tensor refers to the node. */
+#include "calls.h"
 
 /* The fields of _outputs.Output. */
 typedef struct {
-    pobj_tensor *tensor;   /* what the caller gets */
-    pobj_tensor *replaces; /* what forward returned, if its saved records now stand for `tensor` */
-    int input;             /* the input whose storage it shares, or -1 */
+    graph_tensor *tensor;   /* what the caller gets */
+    graph_tensor *replaces; /* what forward returned, if its saved records now stand for `tensor` */
+    int input;              /* the input whose storage it shares, or -1 */
     int stopped, in_place, strands_input;
 } output;
 
@@ -33,10 +35,10 @@ static int set_outputs(graph_node *node, const output *outputs, uint32_t count)
 {
     uint8_t room = 0;
     for (uint32_t i = 0; i < count; i++) {
-        const pobj_geometry *geometry = atomic_load(&outputs[i].tensor->geometry);
-        room = pobj_geometry_room(geometry) > room ? pobj_geometry_room(geometry) : room;
-        if (pobj_layout(geometry))
-            pobj_unstable->mark_hosted(&node->head);
+        const pobj_geometry *geometry = geometry_of(outputs[i].tensor);
+        room = geometry_room(geometry) > room ? geometry_room(geometry) : room;
+        if (layout_of(geometry))
+            pobj_mark_hosted(&node->head);
     }
     char *geometries = pobj_alloc(count * pobj_geometry_size(room) + 1);
     if (!geometries)
@@ -47,7 +49,7 @@ static int set_outputs(graph_node *node, const output *outputs, uint32_t count)
         node->outputs = geometries;
         node->output_room = room;
         for (uint32_t i = 0; i < count; i++)
-            copy_geometry(output_geometry(node, i), atomic_load(&outputs[i].tensor->geometry));
+            copy_geometry(output_geometry(node, i), geometry_of(outputs[i].tensor));
         POBJ_FORK_ORDER();
         node->output_count = count;
     }
@@ -60,33 +62,34 @@ static int set_outputs(graph_node *node, const output *outputs, uint32_t count)
 
 static bool has_history(const layer_node *layer, uint32_t input)
 {
-    return pobj_type_of(pobj_target(layer->node.inputs[input].target)) == node_type;
+    return pobj_type_of(pobj_edge_target(layer->node.inputs[input].target)) == node_type;
 }
 
 /* A write in forward to an input that has a history leaves that history behind. */
 static void notice_writes(layer_node *layer, PyObject *inputs)
 {
     for (uint32_t i = 0; i < layer->node.input_count && i < PyTuple_GET_SIZE(inputs); i++) {
-        pobj_tensor *tensor = as_tensor(PyTuple_GET_ITEM(inputs, i));
+        graph_tensor *tensor = as_tensor(PyTuple_GET_ITEM(inputs, i));
         if (!tensor || !has_history(layer, i))
             continue;
         pobj_object_lock(&tensor->head);
         layer_input input = layer->given[i];
         if (!input.storage) /* it may have been refilled */
-            input.storage = (pobj_storage *)pobj_target(tensor->storage);
+            input.storage = (graph_storage *)pobj_edge_target(tensor->base.storage);
         if (was_written(&input))
             atomic_fetch_add(&input.storage->rewrites, 1);
         pobj_object_unlock(&tensor->head);
     }
 }
 
-static void give_history(graph_node *node, pobj_tensor *tensor, uint32_t index,
-                         pobj_storage *source)
+static void give_history(graph_node *node, graph_tensor *tensor, uint32_t index,
+                         graph_storage *source)
 {
     pobj_retain(&node->head);
     pobj_object_lock(&tensor->head);
     pobj_field old = put_origin(tensor, (origin){&node->head, index});
-    if (source && !pobj_target(tensor->storage)) /* its history is current, should it be refilled */
+    if (source &&
+        !pobj_edge_target(tensor->base.storage)) /* its history is current, should it be refilled */
         tensor->rewrites = atomic_load(&source->rewrites);
     pobj_object_unlock(&tensor->head);
     pobj_edge_drop(old);
@@ -109,7 +112,7 @@ static void commit(layer_node *layer, const output *outputs, uint32_t count)
         }
         uint32_t before = input->version; /* a write that the layer did make is counted already */
         if (each->in_place && input->storage)
-            atomic_compare_exchange_strong(&input->storage->version, &before, before + 1);
+            atomic_compare_exchange_strong(&input->storage->base.version, &before, before + 1);
     }
     for (uint32_t i = 0; i < count; i++)
         if (!outputs[i].stopped)
@@ -141,13 +144,12 @@ PyObject *node_commit(PyObject *self, PyObject *const *args, Py_ssize_t given)
 
 /* The rule for a returned tensor that is an output as it stands: the call made it, with no history.
  */
-static bool is_fresh(const graph_node *node, pobj_tensor *tensor)
+static bool is_fresh(const graph_node *node, graph_tensor *tensor)
 {
-    if (!tensor || !atomic_load(&tensor->geometry) ||
-        !pobj_moment_follows(tensor->made, node->made))
+    if (!tensor || !geometry_of(tensor) || !moment_follows(tensor->made, node->made))
         return false;
     pobj_object_lock(&tensor->head);
-    bool untracked = !tensor->requires_grad && !pobj_target(tensor->grad_fn);
+    bool untracked = !tensor->requires_grad && !pobj_edge_target(tensor->grad_fn);
     pobj_object_unlock(&tensor->head);
     return untracked;
 }
@@ -167,7 +169,7 @@ PyObject *node_commit_plain(PyObject *self, PyObject *result)
     output only = {.tensor = as_tensor(result), .input = -1};
     bool plain = is_fresh(node, only.tensor), recording = false;
     for (uint32_t i = 0; plain && i < node->input_count; i++) {
-        recording |= pobj_target(node->inputs[i].target) != NULL;
+        recording |= pobj_edge_target(node->inputs[i].target) != NULL;
         plain = layer->given[i].storage ? !was_written(&layer->given[i]) : !has_history(layer, i);
     }
     if (plain && recording) {

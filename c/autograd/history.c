@@ -2,15 +2,18 @@
  *
  * A recorded in-place write gives its own tensor a new history, but not the other tensors on that
  * storage. Each tensor therefore remembers how many such writes its history covers, and one that
- * has fallen behind is "stale": differentiating through it is an error. */
-#include "autograd.h"
+ * has fallen behind is "stale": differentiating through it is an error.
+ *
+ * Any thread may write to a tensor, release its data or change its flags. So readers work from a
+ * snapshot, which is taken under the tensor's lock. */
+#include "tensors.h"
 
-pobj_tensor *checked_tensor(PyObject *value)
+graph_tensor *checked_tensor(PyObject *value)
 {
-    pobj_tensor *tensor = as_tensor(value);
+    graph_tensor *tensor = as_tensor(value);
     if (!tensor)
         PyErr_Format(PyExc_TypeError, "expected a Tensor, not %T", value);
-    else if (!atomic_load(&tensor->geometry))
+    else if (!geometry_of(tensor))
         PyErr_Format(PyExc_RuntimeError, "this %T is not initialised: call Tensor.__init__()",
                      value);
     else
@@ -18,22 +21,36 @@ pobj_tensor *checked_tensor(PyObject *value)
     return NULL;
 }
 
+static uint16_t writer_mark(void) { return (uint16_t)(pobj_fork_number() % UINT16_MAX + 1); }
+
 /* A writer that fork() left behind, or a daemon thread that the exit has stopped, never ends. */
-static bool is_live(uint32_t writer)
+static bool is_live(uint16_t writer)
 {
-    return writer && writer == atomic_load(pobj_unstable->fork_epoch) && !Py_IsFinalizing();
+    return POBJ_UNLIKELY(writer) && writer == writer_mark() && !Py_IsFinalizing();
 }
 
-uint32_t settled_version(pobj_storage *storage)
+uint32_t settled_version(graph_storage *storage)
 {
-    uint32_t version = atomic_load(&storage->version); /* first: a writer locks, then counts */
+    uint32_t version = atomic_load(&storage->base.version); /* first: a writer locks, then counts */
     return version - is_live(atomic_load(&storage->writer));
 }
 
-bool try_write(pobj_storage *storage)
+bool begin_write(graph_storage *storage, uint32_t version)
 {
-    uint32_t epoch = atomic_load(pobj_unstable->fork_epoch), seen = atomic_load(&storage->writer);
-    return !is_live(seen) && atomic_compare_exchange_strong(&storage->writer, &seen, epoch);
+    uint16_t seen = atomic_load(&storage->writer);
+    if (is_live(seen) || !atomic_compare_exchange_strong(&storage->writer, &seen, writer_mark()))
+        return false;
+    if (atomic_compare_exchange_strong(&storage->base.version, &version, version + 1))
+        return true;
+    end_write(storage);
+    return false;
+}
+
+void end_write(graph_storage *storage)
+{
+    POBJ_ASSERT(atomic_load_explicit(&storage->writer, memory_order_relaxed));
+    /* Pairs with the swap in begin_write. */
+    atomic_store_explicit(&storage->writer, 0, memory_order_release);
 }
 
 static POBJ_COLD int refuse_released(PyObject *tensor, snapshot *shot)
@@ -49,19 +66,21 @@ static POBJ_COLD int refuse_released(PyObject *tensor, snapshot *shot)
 
 int take_snapshot(PyObject *value, int wants, snapshot *shot)
 {
-    pobj_tensor *tensor = checked_tensor(value);
+    graph_tensor *tensor = checked_tensor(value);
     *shot = (snapshot){.tensor = tensor};
     if (!tensor)
         return -1;
-    shot->geometry = atomic_load(&tensor->geometry);
+    shot->geometry = geometry_of(tensor);
 
     pobj_object_lock(&tensor->head);
-    pobj_field data = tensor->storage;
+    pobj_field data = tensor->base.storage;
     POBJ_PAUSE("snapshot: read");
-    pobj_storage *storage = shot->storage = (pobj_storage *)pobj_target(pobj_edge_copy(data));
-    bool has_history = pobj_target(tensor->grad_fn), tracked = tensor->requires_grad;
+    graph_storage *storage = shot->storage =
+        (graph_storage *)pobj_edge_target(pobj_edge_copy(data));
+    bool has_history = pobj_edge_target(tensor->grad_fn), tracked = tensor->requires_grad;
     if ((wants & WITH_ORIGIN) && tracked && has_history)
-        shot->from = (origin){pobj_target(pobj_edge_copy(tensor->grad_fn)), tensor->output_index};
+        shot->from =
+            (origin){pobj_edge_target(pobj_edge_copy(tensor->grad_fn)), tensor->output_index};
     if (storage) { /* here, and in this order, so that the version is no newer than the history */
         shot->version = settled_version(storage);
         shot->rewrites = atomic_load(&storage->rewrites);
@@ -107,27 +126,30 @@ PyObject *array_of_tensor(PyObject *value)
     return array;
 }
 
-static pobj_tensor *tensor_on(pobj_storage *storage, int room)
+static graph_tensor *tensor_on(graph_storage *storage, int room)
 {
-    pobj_tensor *tensor = pobj_unstable->tensor_allocate(room);
+    graph_tensor *tensor =
+        (graph_tensor *)pobj_allocate(tensor_type, pobj_geometry_size((size_t)room));
     if (!tensor) {
         pobj_release((pobj_object *)storage);
-        return (pobj_tensor *)PyErr_NoMemory();
+        return (graph_tensor *)PyErr_NoMemory();
     }
-    tensor->storage = pobj_edge_of((pobj_object *)storage);
+    atomic_init(&tensor->base.geometry, (pobj_geometry *)(tensor + 1));
+    tensor->made = moment_now();
+    tensor->base.storage = pobj_edge_adopt((pobj_object *)storage);
     tensor->rewrites = storage ? atomic_load(&storage->rewrites) : 0;
     return tensor;
 }
 
-pobj_tensor *new_tensor(pobj_storage *storage, const pobj_geometry *geometry)
+graph_tensor *new_tensor(graph_storage *storage, const pobj_geometry *geometry)
 {
-    pobj_tensor *tensor = tensor_on(storage, pobj_geometry_room(geometry));
+    graph_tensor *tensor = tensor_on(storage, geometry_room(geometry));
     if (tensor)
-        copy_geometry(atomic_load(&tensor->geometry), geometry);
+        copy_geometry(geometry_of(tensor), geometry);
     return tensor;
 }
 
-void mark_view(pobj_tensor *tensor, const snapshot *source, bool grad)
+void mark_view(graph_tensor *tensor, const snapshot *source, bool grad)
 {
     tensor->rewrites = source->rewrites;
     tensor->is_view = true;
@@ -136,36 +158,36 @@ void mark_view(pobj_tensor *tensor, const snapshot *source, bool grad)
     tensor->guarded = source->guarded || source->detached || !grad;
 }
 
-pobj_tensor *new_result(PyArrayObject *array, const snapshot *operands, size_t count, bool grad)
+graph_tensor *new_result(PyArrayObject *array, const snapshot *operands, size_t count, bool grad)
 {
     const snapshot *source = NULL;
     for (size_t i = 0; i < count && !source; i++)
         if (operands[i].storage && storage_contains(operands[i].storage, array))
             source = &operands[i];
-    pobj_storage *storage = source ? source->storage : storage_adopt(array);
+    graph_storage *storage = source ? source->storage : storage_adopt(array);
     if (source)
         pobj_retain(&storage->head);
-    pobj_tensor *tensor = storage ? tensor_on(storage, PyArray_NDIM(array)) : NULL;
+    graph_tensor *tensor = storage ? tensor_on(storage, PyArray_NDIM(array)) : NULL;
     if (!tensor)
         return NULL;
-    describe_array(atomic_load(&tensor->geometry), array, storage);
+    describe_array(geometry_of(tensor), array, storage);
     if (source)
         mark_view(tensor, source, grad);
     return tensor;
 }
 
-PyObject *finish_tensor(pobj_tensor *tensor)
+PyObject *finish_tensor(graph_tensor *tensor)
 {
     if (!tensor)
         return NULL;
-    if (pobj_layout(atomic_load(&tensor->geometry)))
-        pobj_unstable->mark_hosted(&tensor->head);
-    return pobj_unstable->wrap_newborn(&tensor->head);
+    if (layout_of(geometry_of(tensor)))
+        pobj_mark_hosted(&tensor->head);
+    return pobj_wrap_new(&tensor->head);
 }
 
-pobj_field put_origin(pobj_tensor *tensor, origin from)
+pobj_field put_origin(graph_tensor *tensor, origin from)
 {
-    pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
+    graph_storage *storage = (graph_storage *)pobj_edge_target(tensor->base.storage);
     if (storage)
         tensor->rewrites = atomic_load(&storage->rewrites);
     tensor->output_index = from.index & (MAX_OUTPUTS - 1);
@@ -173,44 +195,10 @@ pobj_field put_origin(pobj_tensor *tensor, origin from)
     tensor->stranded = false;
     if (from.target)
         tensor->detached = tensor->accumulates = false;
-    return pobj_edge_swap(&tensor->grad_fn, pobj_edge_of(from.target));
+    return pobj_edge_swap(&tensor->grad_fn, pobj_edge_adopt(from.target));
 }
 
-PyObject *origin_to_python(origin from)
+void refill(graph_tensor *tensor, graph_storage *storage)
 {
-    return from.target ? Py_BuildValue("NI", pobj_wrap(from.target), from.index) : Py_None;
-}
-
-int origin_from_python(PyObject *value, origin *from)
-{
-    *from = (origin){0};
-    if (value == Py_None)
-        return 0;
-    PyObject *wrapper;
-    if (PyTuple_Check(value) &&
-        PyArg_ParseTuple(value, "O!I", pobj_unstable->wrapper_type, &wrapper, &from->index)) {
-        pobj_object *target = from->target = pobj_native_of(wrapper);
-        pobj_object_lock(target); /* a layer gets its outputs under it */
-        bool exists = pobj_exact_type(target) == node_type
-                          ? from->index < ((graph_node *)target)->output_count
-                          : pobj_exact_type(target) == pobj_unstable->tensor_type && !from->index &&
-                                geometry_at(*from);
-        pobj_object_unlock(target);
-        if (exists)
-            return 0;
-    }
-    PyErr_SetString(PyExc_TypeError, "expected a leaf or a node, and the index of an output");
-    return -1;
-}
-
-const pobj_geometry *geometry_at(origin from)
-{
-    if (pobj_exact_type(from.target) == node_type)
-        return output_geometry((graph_node *)from.target, from.index);
-    return atomic_load(&((pobj_tensor *)from.target)->geometry);
-}
-
-void refill(pobj_tensor *tensor, pobj_storage *storage)
-{
-    pobj_field_compare_exchange(&tensor->head, &tensor->storage, NULL, &storage->head);
+    pobj_field_compare_exchange(&tensor->head, &tensor->base.storage, NULL, &storage->head);
 }

@@ -4,8 +4,8 @@
  * parent's variables, so a mode also names its thread, and any other thread starts afresh.
  *
  * Python code can be interrupted between any two steps. So each change, and each way back, is one
- * call of a function here. */
-#include "autograd.h"
+ * call of a function here. Only its own thread changes a mode, so nothing races. */
+#include "base.h"
 
 typedef struct {
     PyObject_HEAD

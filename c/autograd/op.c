@@ -1,6 +1,9 @@
 /* Calling an op: run its forward function on arrays, make the result, and record a node that saves
- * just what the rules of the tracked operands use. */
-#include "autograd.h"
+ * just what the rules of the tracked operands use.
+ *
+ * An Op never changes. The call works from snapshots, so other threads may write to an operand or
+ * release it, and nothing can see the result or the node until each is complete. */
+#include "calls.h"
 
 enum { FEW = 8 }; /* arguments that need no allocation */
 
@@ -40,13 +43,13 @@ static PyObject *constants_of(PyObject *const *args, const snapshot *operands, s
 
 /* Owned. Moves the references that it keeps out of the operands. */
 static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, size_t count,
-                          pobj_storage *storage, const pobj_geometry *geometry)
+                          graph_storage *storage, const pobj_geometry *geometry)
 {
     uint64_t used = 0; /* by position; sources are among the first 64 arguments */
     uint32_t inputs = 0, operand_count = 0;
-    bool uses_result = false, uses_constants = false, distributed = pobj_layout(geometry);
+    bool uses_result = false, uses_constants = false, distributed = layout_of(geometry);
     for (size_t i = 0; i < count; i++) {
-        distributed |= operands[i].tensor && pobj_layout(operands[i].geometry);
+        distributed |= operands[i].tensor && layout_of(operands[i].geometry);
         if (operands[i].tensor || rule_at(op, i))
             operand_count = (uint32_t)i + 1;
         if (!operands[i].from.target)
@@ -72,8 +75,7 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
     uint32_t saves = pobj_popcount(used) + uses_result;
     op_node *whole = (op_node *)pobj_allocate(
         node_type, sizeof(op_node) - sizeof(layer_node) + inputs * sizeof(input_edge) +
-                       saves * sizeof(saved_tensor) +
-                       pobj_geometry_size(pobj_geometry_room(geometry)));
+                       saves * sizeof(saved_tensor) + pobj_geometry_size(geometry_room(geometry)));
     if (!whole) {
         Py_XDECREF(constants);
         return (graph_node *)PyErr_NoMemory();
@@ -83,26 +85,27 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
     whole->operand_count = operand_count;
     graph_node *node = &whole->node;
     node->is_op = true;
-    node->made = pobj_unstable->now();
+    node->made = moment_now();
     /* If it saves no tensor, a pass has nothing to free. */
     atomic_init(&node->options, (distributed ? NODE_DISTRIBUTED : 0) | (saves ? 0 : NODE_REUSABLE));
     node->inputs = (input_edge *)(whole + 1);
     node->saved = (saved_tensor *)(node->inputs + inputs);
     node->outputs = (char *)(node->saved + saves);
     node->output_count = 1;
-    node->output_room = pobj_geometry_room(geometry);
+    node->output_room = geometry_room(geometry);
     copy_geometry(output_geometry(node, 0), geometry);
 
     for (size_t i = 0; i < count; i++) {
         snapshot *operand = &operands[i];
         if (operand->from.target)
-            node->inputs[node->input_count++] =
-                (input_edge){pobj_edge_of(operand->from.target), operand->from.index, (uint32_t)i};
+            node->inputs[node->input_count++] = (input_edge){pobj_edge_adopt(operand->from.target),
+                                                             operand->from.index, (uint32_t)i};
         operand->from.target = NULL;
         if (i < 64 && used >> i & 1) {
-            node->saved[node->saved_count++] = (saved_tensor){
-                pobj_edge_new(&operand->tensor->head, POBJ_STRONG_EDGE),
-                pobj_edge_of(&operand->storage->head), operand->version, NOT_AN_OUTPUT, (int32_t)i};
+            node->saved[node->saved_count++] =
+                (saved_tensor){pobj_edge_new(&operand->tensor->head, POBJ_STRONG_EDGE),
+                               pobj_edge_adopt(&operand->storage->head), operand->version,
+                               NOT_AN_OUTPUT, (int32_t)i};
             operand->storage = NULL;
         }
     }
@@ -113,14 +116,14 @@ static graph_node *record(Op *op, PyObject *const *args, snapshot *operands, siz
             .output = 0,
             .source = SOURCE_RESULT,
         };
-    if (constants || pobj_layout(geometry))
-        pobj_unstable->mark_hosted(&node->head);
+    if (constants || layout_of(geometry))
+        pobj_mark_hosted(&node->head);
     pobj_publish(&node->head);
     return node;
 }
 
-static pobj_tensor *compute(Op *op, PyObject *const *args, const snapshot *operands,
-                            PyObject **arrays, size_t count, bool grad)
+static graph_tensor *compute(Op *op, PyObject *const *args, const snapshot *operands,
+                             PyObject **arrays, size_t count, bool grad)
 {
     size_t made = 0;
     for (; made < count; made++) {
@@ -134,7 +137,7 @@ static pobj_tensor *compute(Op *op, PyObject *const *args, const snapshot *opera
     while (made--)
         if (operands[made].tensor)
             Py_DECREF(arrays[made]);
-    pobj_tensor *result = array ? new_result(array, operands, count, grad) : NULL;
+    graph_tensor *result = array ? new_result(array, operands, count, grad) : NULL;
     Py_XDECREF(array);
     return result;
 }
@@ -154,13 +157,13 @@ static PyObject *consult(int which, Op *op, PyObject *const *args, size_t count,
 }
 
 /* Python computes on the shards, and the node is recorded here as for any other result. */
-static pobj_tensor *compute_distributed(Op *op, PyObject *const *args, const snapshot *operands,
-                                        size_t count, bool grad)
+static graph_tensor *compute_distributed(Op *op, PyObject *const *args, const snapshot *operands,
+                                         size_t count, bool grad)
 {
     snapshot answer;
     PyObject *value = consult(POLICY_DISPATCH, op, args, count, NULL);
     int status = value ? take_snapshot(value, WITH_DATA, &answer) : -1;
-    pobj_tensor *result = status < 0 ? NULL : new_tensor(answer.storage, answer.geometry);
+    graph_tensor *result = status < 0 ? NULL : new_tensor(answer.storage, answer.geometry);
     for (size_t i = 0; result && i < count; i++)
         if (operands[i].storage == answer.storage)
             mark_view(result, &operands[i], grad);
@@ -172,11 +175,11 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
                        PyObject **arrays)
 {
     mode_flags mode;
-    pobj_unstable->pace();
+    pobj_pace();
     if (read_mode(&mode) < 0)
         return NULL;
     bool distributed = false;
-    pobj_tensor *result = NULL;
+    graph_tensor *result = NULL;
     size_t taken = 0;
     for (; taken < count; taken++) {
         operands[taken] = (snapshot){0};
@@ -186,7 +189,7 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
         if ((mode.watched && report_read(args[taken], READ_TRACEABLY) < 0) ||
             take_snapshot(args[taken], wants, &operands[taken]) < 0)
             break;
-        distributed |= pobj_layout(operands[taken].geometry) != NULL;
+        distributed |= layout_of(operands[taken].geometry) != NULL;
     }
     if (taken == count)
         result = distributed ? compute_distributed(op, args, operands, count, mode.grad)
@@ -194,8 +197,8 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
 
     int history = 0;
     if (result) {
-        const pobj_geometry *geometry = atomic_load(&result->geometry);
-        pobj_storage *storage = (pobj_storage *)pobj_target(result->storage);
+        const pobj_geometry *geometry = geometry_of(result);
+        graph_storage *storage = (graph_storage *)pobj_edge_target(result->base.storage);
         history = carries_history(op, geometry->dtype, operands, count);
         graph_node *node =
             history > 0 ? record(op, args, operands, count, storage, geometry) : NULL;
@@ -261,7 +264,7 @@ static int parse_rule(PyObject *spec, rule *parsed)
             goto invalid;
         parsed->sources[parsed->count] = source;
     }
-    pobj_unstable->keep_forever(parsed->function);
+    pobj_keep_forever(parsed->function);
     return 0;
 invalid:
     PyErr_SetString(PyExc_ValueError, "a rule is None, or a function and a tuple of its sources");
@@ -291,8 +294,8 @@ static PyObject *op_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(k
     op->rule_count = count;
     op->rules = rules;
     op->name = Py_NewRef(name);
-    pobj_unstable->keep_forever(op->forward = forward);
-    pobj_unstable->keep_forever((PyObject *)op);
+    pobj_keep_forever(op->forward = forward);
+    pobj_keep_forever((PyObject *)op);
     return (PyObject *)op;
 }
 

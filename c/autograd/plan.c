@@ -4,8 +4,9 @@
  * first: that frees memory in the reverse of the order it was taken, and gives every rank of a
  * distributed program the same order. Leaves come last, unless the caller wants each at once.
  *
- * Input edges never change, so the roots' references keep the whole plan alive. */
-#include "autograd.h"
+ * Input edges never change, so the roots' references keep the whole plan alive. A plan belongs to
+ * one sweep, so nothing races. */
+#include "passes.h"
 
 static uint32_t *table_slot(const plan *graph, const pobj_object *object)
 {
@@ -35,7 +36,7 @@ static bool grow_table(plan *graph)
 static graph_node *node_at(const plan *graph, uint32_t index)
 {
     pobj_object *object = graph->vertices[index].object;
-    return pobj_exact_type(object) == node_type ? (graph_node *)object : NULL;
+    return as_node(object);
 }
 
 static uint32_t input_count_at(const plan *graph, uint32_t index)
@@ -70,12 +71,12 @@ static int first_wanted(PyObject *wanted, uint64_t *first)
             return -1;
         if (!from.target)
             continue;
-        uint64_t serial = pobj_exact_type(from.target) == node_type
+        uint64_t serial = pobj_type_of(from.target) == node_type
                               ? ((graph_node *)from.target)->made.serial
-                              : ((pobj_tensor *)from.target)->made.serial;
-        if (!found++ || pobj_serial_follows(*first, serial)) {
+                              : ((graph_tensor *)from.target)->made.serial;
+        if (!found++ || serial_follows(*first, serial)) {
             *first = serial;
-        } else if (serial != *first && !pobj_serial_follows(serial, *first)) {
+        } else if (serial != *first && !serial_follows(serial, *first)) {
             *first = 0;
             break;
         }
@@ -94,9 +95,9 @@ static bool discover(plan *graph, uint64_t first)
                           node->input_count, sizeof *graph->edges))
             return false;
         for (uint32_t j = 0; j < node->input_count; j++) {
-            pobj_object *target = pobj_target(node->inputs[j].target);
+            pobj_object *target = pobj_edge_target(node->inputs[j].target);
             if (first && pobj_type_of(target) == node_type &&
-                pobj_serial_follows(first, ((graph_node *)target)->made.serial))
+                serial_follows(first, ((graph_node *)target)->made.serial))
                 target = NULL;
             uint32_t child = target ? add_vertex(graph, target) : NO_VERTEX;
             if (target && child == NO_VERTEX)

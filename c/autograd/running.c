@@ -6,13 +6,13 @@
  *
  * An entry borrows from its call. Its thread removes it, and a reader takes references, under the
  * shard's mutex. No Python code runs there, so os.fork() never finds one held. */
-#include "autograd.h"
+#include "graph.h"
 
 enum { SHARDS = 64, FEW = 8 };
 
 typedef struct {
     PyObject *context, *args, *kwargs;
-    pobj_moment began;
+    moment began;
 } call;
 
 static struct shard {
@@ -51,7 +51,7 @@ PyObject *call_layer(PyObject *layer, bool forward, PyObject *function, PyObject
 {
     size_t count = 1 + (size_t)PyTuple_GET_SIZE(args);
     struct shard *shard = own_shard();
-    call entry = {context, args, kwargs ? kwargs : Py_None, pobj_unstable->now()};
+    call entry = {context, args, kwargs ? kwargs : Py_None, moment_now()};
     PyObject *local[FEW], **stack = count <= FEW ? local : pobj_alloc(count * sizeof *stack);
     PyObject *result = NULL;
     if (stack && enlist(shard, entry)) {

@@ -2,7 +2,7 @@
  *
  * It is in C because shapes are compared on every hot path. A Shape never changes, so nothing
  * races here. */
-#include "autograd.h"
+#include "tensors.h"
 
 /* Consumes a tuple. NULL passes through. */
 static PyObject *as_shape(PyObject *sizes)

@@ -1,30 +1,33 @@
-/* Storages as Python makes and reads them, and the buffer that a tensor exports. */
-#include "autograd.h"
+/* Storages as Python makes and reads them, and the memory that a tensor exports.
+ *
+ * Storage.__new__ gives one with no memory, which other threads can see before __init__ fills it.
+ * That happens once, under the lock, so whoever may meet such a storage reads it under the lock. */
+#include "classes.h"
 
-static pobj_storage *storage_of(PyObject *value)
+static graph_storage *storage_of(PyObject *value)
 {
-    return (pobj_storage *)pobj_borrow_as(value, pobj_unstable->storage_type);
+    return (graph_storage *)pobj_borrow_as(value, storage_type);
 }
 
 static PyObject *storage_initialize(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *value;
     Py_ssize_t size;
-    pobj_storage *storage = PyArg_ParseTuple(args, "On", &value, &size) ? storage_of(value) : NULL;
+    graph_storage *storage = PyArg_ParseTuple(args, "On", &value, &size) ? storage_of(value) : NULL;
     if (!storage)
         return NULL;
     PyObject *array = PyArray_ZEROS(1, (npy_intp[]){size}, NPY_UINT8, 0);
     if (!array)
         return NULL;
-    pobj_unstable->unbias(array);
+    pobj_free_promptly(array);
     pobj_object_lock(&storage->head);
-    bool first = !storage->data && !storage->has_deleter;
+    bool first = !storage->base.data && !storage->base.has_deleter;
     if (first) {
-        storage->context = array;
-        storage->host_owned = true;
-        storage->data = PyArray_BYTES((PyArrayObject *)array);
-        storage->nbytes = (size_t)size;
-        pobj_unstable->mark_hosted(&storage->head);
+        storage->base.context = array;
+        storage->base.host_owned = true;
+        storage->base.data = PyArray_BYTES((PyArrayObject *)array);
+        storage->base.nbytes = (size_t)size;
+        pobj_mark_hosted(&storage->head);
     }
     pobj_object_unlock(&storage->head);
     if (first)
@@ -34,13 +37,13 @@ static PyObject *storage_initialize(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 /* NULL with an error unless the storage has been initialised, after which its memory stays. */
-static pobj_storage *settled_storage(PyObject *value)
+static graph_storage *settled_storage(PyObject *value)
 {
-    pobj_storage *storage = storage_of(value);
+    graph_storage *storage = storage_of(value);
     if (!storage)
         return NULL;
     pobj_object_lock(&storage->head);
-    bool settled = storage->data || storage->has_deleter;
+    bool settled = storage->base.data || storage->base.has_deleter;
     pobj_object_unlock(&storage->head);
     if (!settled)
         PyErr_Format(PyExc_RuntimeError, "this %T has no memory: call Storage.__init__()", value);
@@ -49,25 +52,25 @@ static pobj_storage *settled_storage(PyObject *value)
 
 static PyObject *storage_facts(PyObject *Py_UNUSED(module), PyObject *value)
 {
-    pobj_storage *storage = storage_of(value);
+    graph_storage *storage = storage_of(value);
     if (!storage)
         return NULL;
     pobj_object_lock(&storage->head); /* against storage_initialize */
-    char *data = storage->data;
-    size_t nbytes = storage->nbytes;
+    char *data = storage->base.data;
+    size_t nbytes = storage->base.nbytes;
     pobj_object_unlock(&storage->head);
     return Py_BuildValue("NnI", PyLong_FromVoidPtr(data), (Py_ssize_t)nbytes,
-                         atomic_load(&storage->version));
+                         atomic_load(&storage->base.version));
 }
 
 static PyObject *storage_bytes(PyObject *Py_UNUSED(module), PyObject *value)
 {
-    pobj_storage *storage = storage_of(value);
+    graph_storage *storage = storage_of(value);
     if (!storage)
         return NULL;
     geometry_buffer flat = {.geometry = {.dtype = POBJ_UINT8, .ndim = 1}};
     pobj_object_lock(&storage->head); /* against storage_initialize */
-    int64_t dims[] = {(int64_t)storage->nbytes, 1};
+    int64_t dims[] = {(int64_t)storage->base.nbytes, 1};
     pobj_object_unlock(&storage->head);
     memcpy(flat.room + sizeof flat.geometry, dims, sizeof dims);
     return export_array(storage, &flat.geometry, false);
@@ -92,7 +95,7 @@ static PyObject *tensor_at(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "OO!OOn", &value, &PyArray_Type, &model, &shape, &strides, &offset))
         return NULL;
     npy_intp sizes[POBJ_MAX_DIMS], steps[POBJ_MAX_DIMS];
-    pobj_storage *storage = settled_storage(value);
+    graph_storage *storage = settled_storage(value);
     int ndim = storage ? PyArray_IntpFromSequence(shape, sizes, POBJ_MAX_DIMS) : -1, given = ndim;
     if (ndim >= 0 && strides != Py_None)
         given = PyArray_IntpFromSequence(strides, steps, POBJ_MAX_DIMS);
@@ -100,7 +103,7 @@ static PyObject *tensor_at(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     if (given != ndim)
         Py_RETURN_NONE;
-    return pobj_unstable->wrap_owned(
+    return wrap_and_release(
         pobj_tensor_new(&storage->head, dtype_of(model), ndim, (const int64_t *)sizes,
                         strides == Py_None ? NULL : (const int64_t *)steps, (size_t)offset));
 }
@@ -130,16 +133,26 @@ PyMethodDef storage_functions[] = {
     {0},
 };
 
+PyObject *tensor_export(PyObject *self, PyObject *writable)
+{
+    snapshot shot;
+    if (report_read(self, READ_AS_VALUES) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
+        return NULL;
+    PyObject *array = export_array(shot.storage, shot.geometry, writable == Py_True);
+    drop_snapshot(&shot);
+    return array;
+}
+
 /* The buffer belongs to a read-only array on the storage, so it outlasts release_data() and keeps
  * no graph alive. NumPy asks for it before it tries __array__, so a consumer that wants numbers,
  * and not mere bytes, of a tensor that needs a gradient gets them from there. */
 static int get_buffer(PyObject *self, Py_buffer *view, int flags)
 {
     view->obj = NULL;
-    pobj_tensor *tensor = checked_tensor(self);
+    graph_tensor *tensor = checked_tensor(self);
     if (!tensor)
         return -1;
-    bool distributed = atomic_load(&tensor->geometry)->distributed;
+    bool distributed = geometry_of(tensor)->tagged;
     if (distributed || (flags & PyBUF_WRITABLE)) {
         PyErr_SetString(PyExc_BufferError,
                         distributed

@@ -3,8 +3,10 @@
  * It keeps the gradients that are on their way, as arrays unless they need a history or a layout.
  * It runs an op's rules by itself when nothing else is asked of the node. All other vertices
  * (layers, leaves, and nodes with a wrapper, which is where hooks live) it yields to the engine in
- * Python, which calls take(), and then run() and give() if the node is to run. */
-#include "autograd.h"
+ * Python, which calls take(), and then run() and give() if the node is to run.
+ *
+ * Sweeps on other threads share only the nodes, which each claims before it runs them. */
+#include "passes.h"
 
 enum { FEW = 8 };
 
@@ -55,10 +57,9 @@ static void close_sweep(Sweep *sweep)
 static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
 {
     const pobj_geometry *geometry = geometry_at(to);
-    bool as_array_here = !sweep->on_tensors && !pobj_layout(geometry);
-    pobj_tensor *tensor = PyArray_CheckExact(grad) ? NULL : as_tensor(grad);
-    if (as_array_here && tensor && checked_tensor(grad) &&
-        !pobj_layout(atomic_load(&tensor->geometry))) {
+    bool as_array_here = !sweep->on_tensors && !layout_of(geometry);
+    graph_tensor *tensor = PyArray_CheckExact(grad) ? NULL : as_tensor(grad);
+    if (as_array_here && tensor && checked_tensor(grad) && !layout_of(geometry_of(tensor))) {
         Py_SETREF(grad, array_of_tensor(grad));
     } else if (!tensor) {
         grad = (PyObject *)as_array(grad);
@@ -70,7 +71,7 @@ static PyObject *conform(Sweep *sweep, PyObject *grad, origin to)
     if (as_array_here && PyArray_CheckExact(grad) && array_fits((PyArrayObject *)grad, geometry) &&
         is_floating(geometry->dtype))
         return grad;
-    bool keep = pobj_exact_type(to.target) == node_type &&
+    bool keep = pobj_type_of(to.target) == node_type &&
                 (atomic_load(&((graph_node *)to.target)->options) & NODE_KEEPS_DTYPE);
     PyObject *args[] = {grad, shape_of(geometry),
                         keep ? Py_None : (PyObject *)descr_of(geometry->dtype & ~POBJ_SWAPPED),
@@ -149,8 +150,7 @@ static PyObject *advance(Sweep *sweep, PyObject *Py_UNUSED(ignored))
     while (sweep->position < sweep->graph.size) {
         uint32_t index = sweep->graph.order[sweep->position++];
         const vertex *at = &sweep->graph.vertices[index];
-        graph_node *node =
-            pobj_exact_type(at->object) == node_type ? (graph_node *)at->object : NULL;
+        graph_node *node = as_node(at->object);
         bool has_grad = false;
         for (uint32_t i = 0; i < (node ? node->output_count : 1) && !has_grad; i++)
             has_grad = sweep->slots[at->first_slot + i];
@@ -190,8 +190,7 @@ static PyObject *take(Sweep *sweep, PyObject *exclusive)
     if (sweep->current == NO_VERTEX)
         return PyErr_Format(PyExc_RuntimeError, "the sweep is at no vertex");
     const vertex *at = &sweep->graph.vertices[sweep->current];
-    uint32_t count =
-        pobj_exact_type(at->object) == node_type ? current_node(sweep)->output_count : 1;
+    uint32_t count = pobj_type_of(at->object) == node_type ? current_node(sweep)->output_count : 1;
     PyObject *grads = PyList_New(count);
     for (uint32_t i = 0; grads && i < count; i++) {
         PyObject *value = sweep->slots[at->first_slot + i];
@@ -216,8 +215,8 @@ static PyObject *run(Sweep *sweep, PyObject *args)
     PyObject *local[FEW], **grads = empty_grads(node->input_count, local);
     if (!grads)
         return NULL;
-    bool on_tensors = sweep->on_tensors || is_distributed(node) ||
-                      atomic_load(&as_tensor(gradient)->geometry)->distributed;
+    bool on_tensors =
+        sweep->on_tensors || is_distributed(node) || geometry_of(as_tensor(gradient))->tagged;
     gradient = on_tensors ? Py_NewRef(gradient) : array_of_tensor(gradient);
     saved = saved == Py_None ? NULL : saved;
     int status = gradient ? run_rules(node, gradient, saved, current_edges(sweep), grads) : -1;

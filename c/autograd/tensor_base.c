@@ -1,30 +1,33 @@
-/* The part of Tensor that reads the native struct. */
-#include "autograd.h"
+/* TensorBase, the part of Tensor that reads the native struct.
+ *
+ * The geometry is set once and read with no lock. Any thread may change the rest, so each method
+ * takes the tensor's lock or works from a snapshot. */
+#include "classes.h"
 
 static PyObject *tensor_initialize(PyObject *self, PyObject *args)
 {
     PyObject *value, *layout;
     if (!PyArg_ParseTuple(args, "OO", &value, &layout))
         return NULL;
-    pobj_tensor *tensor = (pobj_tensor *)pobj_borrow_as(self, pobj_unstable->tensor_type);
+    graph_tensor *tensor = (graph_tensor *)pobj_borrow_as(self, tensor_type);
     PyArrayObject *array = tensor ? as_array(Py_NewRef(value)) : NULL;
     if (!array)
         return NULL;
-    pobj_storage *storage = storage_adopt(array);
+    graph_storage *storage = storage_adopt(array);
     pobj_geometry *geometry = pobj_alloc(pobj_geometry_size((size_t)PyArray_NDIM(array) + 1));
     bool first = false;
     if (storage && geometry) {
-        geometry->distributed = false;
+        geometry->tagged = false;
         describe_array(geometry, array, storage);
         pobj_object_lock(&tensor->head);
-        if ((first = !atomic_load(&tensor->geometry))) {
+        if ((first = !geometry_of(tensor))) {
             if (layout != Py_None) {
-                pobj_set_layout(geometry, Py_NewRef(layout));
-                pobj_unstable->mark_hosted(&tensor->head);
+                set_layout(geometry, Py_NewRef(layout));
+                pobj_mark_hosted(&tensor->head);
             }
             tensor->own_geometry = true;
-            atomic_store(&tensor->geometry, geometry);
-            tensor->storage = pobj_edge_of(&storage->head);
+            atomic_store(&tensor->base.geometry, geometry);
+            tensor->base.storage = pobj_edge_adopt(&storage->head);
         }
         pobj_object_unlock(&tensor->head);
     }
@@ -58,20 +61,10 @@ static PyObject *tensor_is_sole_user(PyObject *self, PyObject *Py_UNUSED(ignored
     uint64_t word = pobj_word(&shot.storage->head);
     PyObject *wrapper = word & POBJ_WRAPPED ? pobj_wrap(&shot.storage->head) : NULL;
     bool sole = (uint32_t)word == (wrapper ? 3 : 2) && (!wrapper || Py_REFCNT(wrapper) == 2) &&
-                shot.storage->host_owned && is_exclusive(shot.storage->context);
+                shot.storage->base.host_owned && is_exclusive(shot.storage->base.context);
     Py_XDECREF(wrapper);
     drop_snapshot(&shot);
     return PyBool_FromLong(sole);
-}
-
-PyObject *tensor_export(PyObject *self, PyObject *writable)
-{
-    snapshot shot;
-    if (report_read(self, READ_AS_VALUES) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
-        return NULL;
-    PyObject *array = export_array(shot.storage, shot.geometry, writable == Py_True);
-    drop_snapshot(&shot);
-    return array;
 }
 
 static PyObject *tensor_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
@@ -79,37 +72,37 @@ static PyObject *tensor_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
     snapshot shot;
     if (report_read(self, READ_AS_VALUES) < 0 || take_snapshot(self, WITH_DATA, &shot) < 0)
         return NULL;
-    return pobj_unstable->wrap_owned(&shot.storage->head);
+    return wrap_and_release(&shot.storage->head);
 }
 
 static PyObject *tensor_peek_storage(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    pobj_tensor *tensor = checked_tensor(self);
-    return tensor ? pobj_unstable->read_field(&tensor->head, &tensor->storage) : NULL;
+    graph_tensor *tensor = checked_tensor(self);
+    return tensor ? wrap_field(&tensor->head, &tensor->base.storage) : NULL;
 }
 
 static PyObject *tensor_release_data(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    pobj_tensor *tensor = checked_tensor(self);
+    graph_tensor *tensor = checked_tensor(self);
     if (!tensor)
         return NULL;
-    pobj_field_store(&tensor->head, &tensor->storage, NULL);
+    pobj_field_store(&tensor->head, &tensor->base.storage, NULL);
     Py_RETURN_NONE;
 }
 
 static PyObject *tensor_refill(PyObject *self, PyObject *value)
 {
-    pobj_tensor *tensor = checked_tensor(self);
-    pobj_object *storage = tensor ? pobj_borrow_as(value, pobj_unstable->storage_type) : NULL;
+    graph_tensor *tensor = checked_tensor(self);
+    pobj_object *storage = tensor ? pobj_borrow_as(value, storage_type) : NULL;
     if (!storage)
         return NULL;
-    const pobj_geometry *at = atomic_load(&tensor->geometry);
+    const pobj_geometry *at = geometry_of(tensor);
     int64_t low, high;
-    pobj_unstable->extent(pobj_unstable->itemsize(at->dtype), at->ndim, at->dims,
-                          at->dims + at->ndim, &low, &high);
+    pobj_extent((size_t)PyDataType_ELSIZE(descr_of(at->dtype)), at->ndim, at->dims,
+                at->dims + at->ndim, &low, &high);
     if (at->offset + (size_t)high > pobj_storage_size(storage))
         return PyErr_Format(PyExc_ValueError, "the storage is too small for this tensor");
-    refill(tensor, (pobj_storage *)storage);
+    refill(tensor, (graph_storage *)storage);
     Py_RETURN_NONE;
 }
 
@@ -125,17 +118,17 @@ static bool same_places(const pobj_geometry *a, const pobj_geometry *b)
 static PyObject *tensor_rebind(PyObject *self, PyObject *source)
 {
     snapshot shot;
-    pobj_tensor *tensor = checked_tensor(self);
+    graph_tensor *tensor = checked_tensor(self);
     if (!tensor || take_snapshot(source, WITH_DATA, &shot) < 0)
         return NULL;
-    bool same = same_places(atomic_load(&tensor->geometry), shot.geometry);
-    pobj_field edge = pobj_edge_of(&shot.storage->head);
+    bool same = same_places(geometry_of(tensor), shot.geometry);
+    pobj_field edge = pobj_edge_adopt(&shot.storage->head);
     if (same) {
         pobj_object_lock(&tensor->head);
-        edge = pobj_edge_swap(&tensor->storage, edge);
+        edge = pobj_edge_swap(&tensor->base.storage, edge);
         tensor->rewrites = atomic_load(&shot.storage->rewrites);
         tensor->accumulates = false;
-        if (tensor->requires_grad && !pobj_target(tensor->grad_fn))
+        if (tensor->requires_grad && !pobj_edge_target(tensor->grad_fn))
             atomic_store(&shot.storage->of_parameter, true);
         pobj_object_unlock(&tensor->head);
     }
@@ -175,9 +168,9 @@ static PyObject *tensor_alias(PyObject *self, PyObject *args)
     geometry_buffer changed;
     if (layout) {
         memcpy(&changed, shot.geometry, pobj_geometry_size(shot.geometry->ndim));
-        pobj_set_layout(&changed.geometry, layout == Py_None ? NULL : layout);
+        set_layout(&changed.geometry, layout == Py_None ? NULL : layout);
     }
-    pobj_tensor *alias = new_tensor(shot.storage, layout ? &changed.geometry : shot.geometry);
+    graph_tensor *alias = new_tensor(shot.storage, layout ? &changed.geometry : shot.geometry);
     if (!alias)
         return NULL;
     if (is_view)
@@ -230,10 +223,10 @@ enum {
 
 static PyObject *get_attribute(PyObject *self, void *closure)
 {
-    pobj_tensor *tensor = checked_tensor(self);
+    graph_tensor *tensor = checked_tensor(self);
     if (!tensor)
         return NULL;
-    const pobj_geometry *geometry = atomic_load(&tensor->geometry);
+    const pobj_geometry *geometry = geometry_of(tensor);
     switch ((intptr_t)closure) {
     case SHAPE:
         return public_shape_of(geometry);
@@ -246,19 +239,19 @@ static PyObject *get_attribute(PyObject *self, void *closure)
     case SERIAL:
         return PyLong_FromUnsignedLongLong(tensor->made.serial);
     case GRAD:
-        return pobj_unstable->read_field(&tensor->head, &tensor->grad);
+        return wrap_field(&tensor->head, &tensor->grad);
     case GRAD_FN: {
-        PyObject *node = pobj_unstable->read_field(&tensor->head, &tensor->grad_fn);
+        PyObject *node = wrap_field(&tensor->head, &tensor->grad_fn);
         if (node && as_tensor(node))
             Py_SETREF(node, Py_None);
         return node;
     }
     }
     pobj_object_lock(&tensor->head);
-    pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
-    uint32_t version = storage ? atomic_load(&storage->version) : 0;
+    graph_storage *storage = (graph_storage *)pobj_edge_target(tensor->base.storage);
+    uint32_t version = storage ? atomic_load(&storage->base.version) : 0;
     bool tracked = tensor->requires_grad, guarded = tensor->guarded, is_view = tensor->is_view;
-    bool is_leaf = pobj_type_of(pobj_target(tensor->grad_fn)) != node_type;
+    bool is_leaf = pobj_type_of(pobj_edge_target(tensor->grad_fn)) != node_type;
     bool early = storage && atomic_load(&storage->of_parameter) && is_view && !guarded &&
                  !tensor->detached && !tracked;
     pobj_object_unlock(&tensor->head);
@@ -288,7 +281,7 @@ static int set_attribute(PyObject *self, PyObject *value, void *closure)
 {
     if ((intptr_t)closure == GRAD)
         return set_grad(self, value);
-    pobj_tensor *tensor = checked_tensor(self);
+    graph_tensor *tensor = checked_tensor(self);
     if (!tensor)
         return -1;
     if (!value || !(PyBool_Check(value) || PyArray_IsScalar(value, Bool))) {
@@ -298,14 +291,14 @@ static int set_attribute(PyObject *self, PyObject *value, void *closure)
         return -1;
     }
     bool tracked = PyObject_IsTrue(value) == ((intptr_t)closure == TRACKED);
-    if (tracked && is_complex(atomic_load(&tensor->geometry)->dtype)) {
+    if (tracked && is_complex(geometry_of(tensor)->dtype)) {
         PyErr_SetString(PyExc_TypeError, "complex tensors cannot have gradients");
         return -1;
     }
     pobj_object_lock(&tensor->head);
     tensor->requires_grad = tracked;
-    pobj_storage *storage = (pobj_storage *)pobj_target(tensor->storage);
-    if (storage && !tensor->is_view && !pobj_target(tensor->grad_fn))
+    graph_storage *storage = (graph_storage *)pobj_edge_target(tensor->base.storage);
+    if (storage && !tensor->is_view && !pobj_edge_target(tensor->grad_fn))
         atomic_store(&storage->of_parameter, tracked);
     pobj_object_unlock(&tensor->head);
     return 0;
@@ -355,20 +348,20 @@ static PyObject *made_since(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *value;
     unsigned long long serial;
-    double time;
-    if (!PyArg_ParseTuple(args, "O(Kd)", &value, &serial, &time))
+    long long time;
+    if (!PyArg_ParseTuple(args, "O(KL)", &value, &serial, &time))
         return NULL;
-    graph_node *node = (graph_node *)native_if(value, node_type);
-    pobj_tensor *tensor = node ? NULL : checked_tensor(value);
+    graph_node *node = (graph_node *)pobj_borrow_if(value, node_type);
+    graph_tensor *tensor = node ? NULL : checked_tensor(value);
     if (!node && !tensor)
         return NULL;
     return PyBool_FromLong(
-        pobj_moment_follows(node ? node->made : tensor->made, (pobj_moment){serial, time}));
+        moment_follows(node ? node->made : tensor->made, (moment){serial, time}));
 }
 
 static PyObject *now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    return moment_to_python(pobj_unstable->now());
+    return moment_to_python(moment_now());
 }
 
 PyMethodDef tensor_functions[] = {

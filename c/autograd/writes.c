@@ -3,25 +3,14 @@
  *
  * None of them waits. Each takes a value that was computed from an earlier look, and fails if the
  * tensor has changed since; the caller then computes again. */
-#include "autograd.h"
-
-/* True if the caller now has the storage to itself, with the version counted up. */
-static bool begin_write(pobj_storage *storage, uint32_t version)
-{
-    if (!try_write(storage))
-        return false;
-    if (atomic_compare_exchange_strong(&storage->version, &version, version + 1))
-        return true;
-    pobj_lock_drop(&storage->writer);
-    return false;
-}
+#include "passes.h"
 
 static PyObject *version_for_write(PyObject *Py_UNUSED(module), PyObject *value)
 {
     snapshot shot;
     if (take_snapshot(value, WITH_DATA, &shot) < 0)
         return NULL;
-    bool readonly = shot.storage->readonly;
+    bool readonly = shot.storage->base.readonly;
     drop_snapshot(&shot);
     if (readonly)
         return PyErr_Format(PyExc_ValueError, "this tensor shares a read-only array: clone() it");
@@ -49,11 +38,11 @@ static PyObject *write_in_place(PyObject *Py_UNUSED(module), PyObject *args)
     if (result && heir != Py_None) {
         pobj_object_lock(&shot.tensor->head);
         uint32_t rewrites = atomic_fetch_add(&shot.storage->rewrites, 1) + 1;
-        history.from.target = pobj_target(put_origin(shot.tensor, history.from));
+        history.from.target = pobj_edge_target(put_origin(shot.tensor, history.from));
         shot.tensor->rewrites = rewrites; /* also if it was released meanwhile */
         pobj_object_unlock(&shot.tensor->head);
     }
-    pobj_lock_drop(&shot.storage->writer);
+    end_write(shot.storage);
 done:
     Py_XDECREF(array);
     drop_snapshot(&history);
@@ -72,14 +61,14 @@ static void set_accumulates(pobj_object *object, bool value)
     if (!object)
         return;
     pobj_object_lock(object);
-    ((pobj_tensor *)object)->accumulates = value;
+    ((graph_tensor *)object)->accumulates = value;
     pobj_object_unlock(object);
 }
 
-static int check_grad_shape(pobj_tensor *owner, pobj_tensor *grad)
+static int check_grad_shape(graph_tensor *owner, graph_tensor *grad)
 {
-    PyObject *expected = shape_of(atomic_load(&owner->geometry));
-    PyObject *found = expected ? shape_of(atomic_load(&grad->geometry)) : NULL;
+    PyObject *expected = shape_of(geometry_of(owner));
+    PyObject *found = expected ? shape_of(geometry_of(grad)) : NULL;
     int same = found ? PyObject_RichCompareBool(expected, found, Py_EQ) : -1;
     if (same == 0)
         PyErr_Format(PyExc_ValueError, ".grad must have the tensor's shape %R, not %R", expected,
@@ -91,14 +80,17 @@ static int check_grad_shape(pobj_tensor *owner, pobj_tensor *grad)
 
 int set_grad(PyObject *self, PyObject *value)
 {
-    pobj_tensor *tensor = checked_tensor(self), *grad = NULL;
+    graph_tensor *tensor = checked_tensor(self), *grad = NULL;
     if (!tensor)
         return -1;
     if (value && value != Py_None &&
         (!(grad = checked_tensor(value)) || check_grad_shape(tensor, grad) < 0))
         return -1;
     set_accumulates((pobj_object *)grad, false); /* the user may share it between tensors */
-    pobj_object *old = pobj_field_exchange(&tensor->head, &tensor->grad, (pobj_object *)grad);
+    pobj_field edge = pobj_edge_new((pobj_object *)grad, POBJ_STRONG_EDGE);
+    pobj_object_lock(&tensor->head);
+    pobj_object *old = pobj_edge_target(pobj_edge_swap(&tensor->grad, edge));
+    pobj_object_unlock(&tensor->head);
     set_accumulates(old, false);
     pobj_release(old);
     return 0;
@@ -106,14 +98,20 @@ int set_grad(PyObject *self, PyObject *value)
 
 static PyObject *replace_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    pobj_tensor *tensor, *old = NULL, *grad;
+    graph_tensor *tensor, *old = NULL, *grad;
     if (!check_count("replace_grad", count, 4) || !(tensor = checked_tensor(args[0])) ||
         (args[1] != Py_None && !(old = checked_tensor(args[1]))) ||
         !(grad = checked_tensor(args[2])))
         return NULL;
     set_accumulates(&grad->head, args[3] == Py_True);
-    return PyBool_FromLong(
-        pobj_field_compare_exchange(&tensor->head, &tensor->grad, (pobj_object *)old, &grad->head));
+    pobj_field edge = pobj_edge_new(&grad->head, POBJ_STRONG_EDGE);
+    pobj_object_lock(&tensor->head);
+    bool unchanged = pobj_edge_target(tensor->grad) == (pobj_object *)old;
+    if (unchanged)
+        edge = pobj_edge_swap(&tensor->grad, edge);
+    pobj_object_unlock(&tensor->head);
+    pobj_edge_drop(edge);
+    return PyBool_FromLong(unchanged);
 }
 
 /* 1 if the sum is in place, 0 to try again, 2 if this gradient takes no more, -1 on error. */
@@ -127,23 +125,24 @@ static int try_adding(snapshot *shot, PyObject *addend)
     }
     bool fits = array_fits(sum, shot->geometry) && PyArray_IS_C_CONTIGUOUS(sum) &&
                 PyArray_IS_C_CONTIGUOUS((PyArrayObject *)old) && !shot->geometry->offset;
-    pobj_storage *fresh = fits ? storage_adopt(sum) : NULL;
+    graph_storage *fresh = fits ? storage_adopt(sum) : NULL;
     Py_DECREF(sum);
     Py_DECREF(old);
     if (!fresh)
         return fits ? -1 : 2;
-    atomic_store(&fresh->version, shot->version + 1);
+    atomic_store(&fresh->base.version, shot->version + 1);
 
-    pobj_tensor *grad = shot->tensor;
-    pobj_field edge = pobj_edge_of(&fresh->head);
+    graph_tensor *grad = shot->tensor;
+    pobj_field edge = pobj_edge_adopt(&fresh->head);
     pobj_object_lock(&grad->head);
-    int outcome = !grad->accumulates ? 2
-                                     : pobj_target(grad->storage) == &shot->storage->head &&
-                                           begin_write(shot->storage, shot->version);
+    int outcome = !grad->accumulates
+                      ? 2
+                      : pobj_edge_target(grad->base.storage) == &shot->storage->head &&
+                            begin_write(shot->storage, shot->version);
     if (outcome == 1) {
-        edge = pobj_edge_swap(&grad->storage, edge);
+        edge = pobj_edge_swap(&grad->base.storage, edge);
         grad->rewrites = 0;
-        pobj_lock_drop(&shot->storage->writer);
+        end_write(shot->storage);
     }
     pobj_object_unlock(&grad->head);
     pobj_edge_drop(edge);
@@ -152,7 +151,7 @@ static int try_adding(snapshot *shot, PyObject *addend)
 
 static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    pobj_tensor *grad = check_count("add_to_grad", count, 2) ? checked_tensor(args[0]) : NULL;
+    graph_tensor *grad = check_count("add_to_grad", count, 2) ? checked_tensor(args[0]) : NULL;
     if (!grad)
         return NULL;
     int outcome = args[1] == Py_None ? 2 : 0;

@@ -12,6 +12,7 @@
 #include "platform.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 /* ---- Assertions ---- */
 
@@ -84,9 +85,27 @@ struct pobj_object {
 enum { POBJ_HEAD_SIZE = 80 };
 _Static_assert(sizeof(pobj_object) == POBJ_HEAD_SIZE, "the public header promises this size");
 
-#include <pyobjpreserve_unstable.h> /* whose structs begin with that one */
+/* Zero, or the fork epoch in which it was taken. */
+typedef _Atomic uint32_t pobj_lock;
 
-_Static_assert(offsetof(pobj_object, type) == sizeof(void *), "pobj_exact_type reads it there");
+static inline void pobj_lock_drop(pobj_lock *lock)
+{
+    atomic_store_explicit(lock, 0, memory_order_release); /* pairs with the swap that takes it */
+}
+
+/* An edge is a pointer with its kind in the low bits, and a mark that the collector leaves. */
+#define POBJ_EDGE_KINDS (POBJ_WEAK_EDGE | POBJ_OWNER_EDGE)
+#define POBJ_COUNTED_EDGE 4
+
+static inline pobj_object *pobj_target(pobj_field edge)
+{
+    return (pobj_object *)(edge.private_ & ~(uintptr_t)(POBJ_EDGE_KINDS | POBJ_COUNTED_EDGE));
+}
+
+static inline bool pobj_is_weak(pobj_field edge) { return edge.private_ & POBJ_WEAK_EDGE; }
+
+/* An edge that takes over a strong reference. */
+static inline pobj_field pobj_edge_of(pobj_object *owned) { return (pobj_field){(uintptr_t)owned}; }
 
 /* Options that only the library's own types have. */
 enum {

@@ -1,7 +1,8 @@
 # The C API for Cython: `from pobj cimport *`, with pyobjpreserve.get_include() on both include
 # paths. Call pobj_import() once. pyobjpreserve.h has the ownership and thread rules.
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from cpython.object cimport PyTypeObject
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
 
 cdef extern from "pyobjpreserve.h" nogil:
@@ -146,6 +147,10 @@ cdef extern from "pyobjpreserve.h" nogil:
     int pobj_storage_mark_written(pobj_object *storage)
     pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim, const int64_t *shape, const int64_t *strides, size_t offset)
     int pobj_tensor_read(pobj_object *tensor, pobj_tensor_view *view)
+    int pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides, int64_t *low, int64_t *high)
+    void pobj_mark_hosted(pobj_object *obj)
+    pobj_field pobj_edge_adopt(pobj_object *owned)
+    uint32_t pobj_fork_number()
     unsigned pobj_api_version()
     const pobj_table *pobj_get_table()
     int pobj_use_table(const pobj_table *table)
@@ -158,3 +163,10 @@ cdef extern from "pyobjpreserve.h":
     pobj_object *pobj_borrow_as(object wrapper, const pobj_type *type) except NULL
     pobj_object *pobj_box_new(object value) except NULL
     object pobj_box_get(pobj_object *box)
+    pobj_object *pobj_borrow_if(object value, const pobj_type *type)
+    object pobj_wrap_new(pobj_object *allocated)
+    PyTypeObject *pobj_wrapper_base()
+    void pobj_pace()
+    void pobj_free_promptly(object value)
+    void pobj_keep_forever(object value)
+    int pobj_is_unique(object value)

@@ -38,7 +38,8 @@ struct pobj_object {
 };
 #endif
 
-struct _object; /* PyObject */
+struct _object;     /* PyObject */
+struct _typeobject; /* PyTypeObject */
 
 /* cdef-begin: pyobjpreserve.ffi declares everything from here to cdef-end. */
 
@@ -181,16 +182,21 @@ POBJ_API pobj_object *pobj_allocate(const pobj_type *type, size_t extra);
 POBJ_API void pobj_publish(pobj_object *object);
 /* Frees an allocated object and releases its declared fields. No hook runs. NULL is ignored. */
 POBJ_API void pobj_discard(pobj_object *object);
+/* POBJ_DESTROY_ATTACHED for this object alone, which has come to hold a Python reference. It may be
+ * called under the lock, and on an allocated object. */
+POBJ_API void pobj_mark_hosted(pobj_object *object);
 
 /* ---- Edges in your own arrays and maps, and changing several things in one step ---- */
 
 /* Takes the object's spin lock, which covers its edges and members. While you hold it, use only
- * plain memory, malloc() and the three calls marked "under the lock". */
+ * plain memory, malloc() and the calls marked "under the lock". */
 POBJ_API void pobj_object_lock(pobj_object *object);
 POBJ_API void pobj_object_unlock(pobj_object *object);
 /* A new edge of that kind (POBJ_STRONG_EDGE, POBJ_WEAK_EDGE or POBJ_OWNER_EDGE) to value, which may
  * be NULL. An edge is moved, not copied, by assignment. A zeroed one is empty. */
 POBJ_API pobj_field pobj_edge_new(pobj_object *value, int kind);
+/* A strong edge that takes over an owned reference, or NULL. It may be called under the lock. */
+POBJ_API pobj_field pobj_edge_adopt(pobj_object *owned);
 /* Under the lock. A second edge to the same target. */
 POBJ_API pobj_field pobj_edge_copy(pobj_field edge);
 /* Under the lock. Puts edge in *place and hands you the old one. Every edge that leaves an object
@@ -302,6 +308,10 @@ POBJ_API pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim,
                                       const int64_t *shape, const int64_t *strides, size_t offset);
 /* Fills view, whose storage you then own. A status; on failure view->storage is NULL. */
 POBJ_API int pobj_tensor_read(pobj_object *tensor, pobj_tensor_view *view);
+/* The bytes that such elements cover, counted from the first element: *low <= 0 <= *high. 1, or 0
+ * if that overflows. */
+POBJ_API int pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
+                         int64_t *low, int64_t *high);
 
 /* The version of the C API that the library serves. */
 POBJ_API unsigned pobj_api_version(void);
@@ -325,6 +335,26 @@ POBJ_API pobj_object *pobj_box_new(struct _object *value);
 /* A new reference to what the box holds. NULL with TypeError if this is not a box, or with
  * ReferenceError if the collector has emptied it, which only a destructor can see. */
 POBJ_API struct _object *pobj_box_get(pobj_object *box);
+/* Like pobj_borrow_as(), but NULL comes with no exception. */
+POBJ_API pobj_object *pobj_borrow_if(struct _object *value, const pobj_type *type);
+/* Publishes an allocated object and gives its wrapper, which has the only reference. It is cheaper
+ * than publishing, wrapping and releasing. NULL with an exception; the object is then destroyed. */
+POBJ_API struct _object *pobj_wrap_new(pobj_object *allocated);
+/* Borrowed. The tp_base for a static type of yours that needs slots, such as the buffer protocol.
+ * Such a type adds no members; a class derives from it and from Object. */
+POBJ_API struct _typeobject *pobj_wrapper_base(void);
+/* Call it before making objects in a loop, with no lock held. If freeing has fallen behind, it
+ * holds the caller back, and may detach. */
+POBJ_API void pobj_pace(void);
+/* Lets whichever thread drops a Python object last free it at once, if this thread created it. */
+POBJ_API void pobj_free_promptly(struct _object *value);
+/* Keeps a Python object for the life of the process, where possible with no counting at all. */
+POBJ_API void pobj_keep_forever(struct _object *value);
+/* 1 if the caller's is the only reference to a Python object, also after pobj_free_promptly(). */
+POBJ_API int pobj_is_unique(struct _object *value);
+/* Any thread. Never 0, and different in a child of fork(). A lock that holds this number lets a
+ * child see that its holder is gone. */
+POBJ_API uint32_t pobj_fork_number(void);
 #endif
 
 /* Entries of pobj_type_spec.fields, and its terminator. */
@@ -364,7 +394,7 @@ POBJ_API struct _object *pobj_box_get(pobj_object *box);
 /* The bit of pobj_word() that says "has a PyObject". */
 #define POBJ_WRAPPED ((uint64_t)1 << 63)
 
-#define POBJ_API_VERSION 2
+#define POBJ_API_VERSION 3
 
 #ifndef POBJ_STANDALONE
 #include "pyobjpreserve_table.h" /* defines pobj_import() and the functions above */

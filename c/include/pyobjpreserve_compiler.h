@@ -1,10 +1,12 @@
-/* Part of pyobjpreserve_unstable.h: what the project's C needs of gcc, clang and MSVC beyond C11.
- */
+/* What the project's own C shares, in both extensions: what it needs of gcc, clang and MSVC beyond
+ * C11, and allocation that a test can make fail. It is no part of the C API. */
 #ifndef PYOBJPRESERVE_COMPILER_H
 #define PYOBJPRESERVE_COMPILER_H
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 /* POBJ_HOT marks a path that the benchmarks time: everything that it calls is inlined, up to a
  * POBJ_APART. POBJ_INLINE stands for "static inline", and insists. */
@@ -50,6 +52,52 @@ static inline unsigned pobj_popcount(uint64_t bits)
     for (; bits; bits &= bits - 1)
         count++;
     return count;
+}
+
+/* Keeps two writes under a lock in order, for a child of fork() that takes the lock over. */
+#define POBJ_FORK_ORDER() atomic_thread_fence(memory_order_release)
+#ifdef __SANITIZE_THREAD__ /* which has no fences */
+#undef POBJ_FORK_ORDER
+#define POBJ_FORK_ORDER() atomic_signal_fence(memory_order_release)
+#endif
+
+/* A test build (tests/runtime/hooks.c) can stop a thread at a named point and fail allocations. */
+#ifdef POBJ_TESTING
+void pobj_test_pause(const char *point);
+bool pobj_test_allocation_fails(void);
+#define POBJ_PAUSE(point) pobj_test_pause(point)
+#define POBJ_ALLOCATION_FAILS() pobj_test_allocation_fails()
+#else
+#define POBJ_PAUSE(point) ((void)0)
+#define POBJ_ALLOCATION_FAILS() false
+#endif
+
+static inline void *pobj_alloc(size_t size)
+{
+    return POBJ_ALLOCATION_FAILS() ? NULL : malloc(size);
+}
+
+static inline void *pobj_alloc_zeroed(size_t count, size_t size)
+{
+    return POBJ_ALLOCATION_FAILS() ? NULL : calloc(count, size);
+}
+
+/* Makes room for more items in a malloc'd array whose indexes fit in 32 bits. On failure the array
+ * is as it was. */
+static inline bool pobj_reserve(void **items, size_t *capacity, size_t used, size_t more,
+                                size_t item_size)
+{
+    if (used + more <= *capacity)
+        return true;
+    size_t larger = 2 * used + more + 16;
+    void *block = larger >= UINT32_MAX || POBJ_ALLOCATION_FAILS()
+                      ? NULL
+                      : realloc(*items, larger * item_size);
+    if (block) {
+        *items = block;
+        *capacity = larger;
+    }
+    return block;
 }
 
 #endif

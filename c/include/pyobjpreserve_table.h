@@ -71,7 +71,21 @@
     F(pobj_object *, return, unwrap_as, (struct _object * a, const pobj_type *b), (a, b))          \
     F(pobj_object *, return, borrow_as, (struct _object * a, const pobj_type *b), (a, b))          \
     F(pobj_object *, return, box_new, (struct _object * a), (a))                                   \
-    F(struct _object *, return, box_get, (pobj_object *a), (a))
+    F(struct _object *, return, box_get, (pobj_object *a), (a))                                    \
+    /* Version 3 */                                                                                \
+    F(void, , mark_hosted, (pobj_object *a), (a))                                                  \
+    F(pobj_field, return, edge_adopt, (pobj_object *a), (a))                                       \
+    F(int, return, extent,                                                                         \
+      (size_t a, int b, const int64_t *c, const int64_t *d, int64_t *e, int64_t *f),               \
+      (a, b, c, d, e, f))                                                                          \
+    F(pobj_object *, return, borrow_if, (struct _object * a, const pobj_type *b), (a, b))          \
+    F(struct _object *, return, wrap_new, (pobj_object *a), (a))                                   \
+    F(struct _typeobject *, return, wrapper_base, (void), ())                                      \
+    F(void, , pace, (void), ())                                                                    \
+    F(void, , free_promptly, (struct _object * a), (a))                                            \
+    F(void, , keep_forever, (struct _object * a), (a))                                             \
+    F(int, return, is_unique, (struct _object * a), (a))                                           \
+    F(uint32_t, return, fork_number, (void), ())
 
 #define POBJ_MEMBER_(result, how, name, parameters, arguments) result(*fn_##name) parameters;
 typedef struct pobj_table {

@@ -13,28 +13,25 @@ static int require(unsigned version)
     return -1;
 }
 
+/* The entries that only give a public name to a function of a lower floor. */
+
+POBJ_HOT pobj_object *pobj_borrow_if(PyObject *value, const pobj_type *type)
+{
+    return value && is_wrapper(value) ? pobj_cast(native_of(value), type) : NULL;
+}
+
+PyObject *pobj_wrap_new(pobj_object *allocated) { return wrap_newborn(allocated); }
+PyTypeObject *pobj_wrapper_base(void) { return &Wrapper_Type; }
+void pobj_pace(void) { pace(); }
+void pobj_free_promptly(PyObject *value) { refcount_unbias(value); }
+void pobj_keep_forever(PyObject *value) { refcount_keep_forever(value); }
+int pobj_is_unique(PyObject *value) { return refcount_is_unique(value); }
+uint32_t pobj_fork_number(void) { return atomic_load(&pobj_fork_epoch); }
+
 #define TABLE_ENTRY(result, how, name, parameters, arguments) pobj_##name,
 static const pobj_table table = {require, POBJ_FUNCTIONS_(TABLE_ENTRY)};
 
-static pobj_unstable_table unstable_table = {
-    .version = POBJ_VERSION,
-    .storage_type = &pobj_storage_type,
-    .tensor_type = &pobj_tensor_type,
-    .wrapper_type = &Wrapper_Type,
-    .fork_epoch = &pobj_fork_epoch,
-    .itemsize = pobj_itemsize,
-    .extent = pobj_extent,
-    .now = pobj_now,
-    .tensor_allocate = pobj_tensor_allocate,
-    .mark_hosted = pobj_mark_hosted,
-    .wrap_newborn = wrap_newborn,
-    .wrap_owned = wrap_owned,
-    .read_field = read_field,
-    .unbias = refcount_unbias,
-    .keep_forever = refcount_keep_forever,
-    .is_unique = refcount_is_unique,
-    .pace = pace,
-};
+static pobj_unstable_table unstable_table = {POBJ_VERSION, pobj_claim_annex};
 
 int add_capsules(PyObject *module)
 {

@@ -13,6 +13,26 @@
 
 /* ---- wrapper.c ---- */
 
+/* How every wrapper begins. */
+typedef struct {
+    PyObject_HEAD
+    pobj_object *native; /* owns the wrapper's strong reference; never NULL */
+} pobj_wrapper;
+
+static inline pobj_object *pobj_native_of(PyObject *wrapper)
+{
+    return ((pobj_wrapper *)wrapper)->native;
+}
+
+/* Cheaper than searching the MRO, and enough: a layout comes down the chain of tp_base. */
+static inline bool pobj_has_layout(PyObject *value, PyTypeObject *base)
+{
+    PyTypeObject *cls = Py_TYPE(value);
+    while (cls && cls != base)
+        cls = cls->tp_base;
+    return cls;
+}
+
 /* From 3.14 the interpreter keeps the attributes, inside the wrapper. See wrapper.c. */
 #define WRAPPER_HAS_DICT (PY_VERSION_HEX < 0x030E0000)
 
@@ -179,7 +199,7 @@ void pace_actively(void);
 /* For a caller that must run no finalizer. It may detach for a moment. */
 void pace_passively(void);
 
-/* As in pobj_unstable_table. */
+/* As pobj_pace(). */
 static inline void pace(void)
 {
     if (POBJ_UNLIKELY(atomic_load(&pobj_backlog) || atomic_load(&collector_needs_help)))

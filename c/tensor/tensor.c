@@ -1,5 +1,23 @@
-/* Creating and reading storages and tensors from any thread. */
+/* Storages and tensors, which C code can create and read on any thread, with no interpreter.
+ *
+ * A storage owns a buffer, and a tensor is a storage and a geometry. Behind each struct lies an
+ * annex that belongs to the layer above; behind that lies the storage's deleter, or the geometry.
+ *
+ * Only a tensor's storage field and a storage's version change, so a reader needs no more than one
+ * field load. The annex may be claimed while other threads make tensors. */
 #include "tensor.h"
+
+typedef void (*deleter_function)(void *data, void *context);
+
+static _Atomic(const pobj_annex *) annex;
+
+bool pobj_claim_annex(const pobj_annex *hooks)
+{
+    const pobj_annex *owner = NULL;
+    return atomic_compare_exchange_strong(&annex, &owner, hooks) || owner == hooks;
+}
+
+static void *behind(pobj_object *object) { return (char *)object + object->type->size; }
 
 static void delete_buffer(pobj_object *object)
 {
@@ -7,63 +25,53 @@ static void delete_buffer(pobj_object *object)
     if (storage->host_owned)
         pobj_host_unpin(storage->context);
     else if (storage->has_deleter)
-        storage->deleter[0](storage->data, storage->context);
+        (*(deleter_function *)behind(object))(storage->data, storage->context);
 }
 
 pobj_type pobj_storage_type = {
     .name = "pyobjpreserve.Storage",
     .module = "pyobjpreserve.tensor",
-    .size = sizeof(pobj_storage),
+    .size = sizeof(pobj_storage) + POBJ_STORAGE_ANNEX,
     .options = POBJ_FINAL,
     .destroy = delete_buffer,
 };
 
-static int number_tensor(pobj_object *object)
+static int init_annex(pobj_object *object)
 {
-    ((pobj_tensor *)object)->made = pobj_now();
+    const pobj_annex *hooks = atomic_load(&annex);
+    if (hooks)
+        hooks->init((pobj_tensor *)object);
     return 0;
 }
 
-static void drop_geometry(pobj_object *object)
+static void visit_annex(pobj_object *object, pobj_visitor visitor, void *arg)
 {
-    pobj_tensor *tensor = (pobj_tensor *)object;
-    pobj_geometry *geometry = atomic_load(&tensor->geometry);
-    if (geometry && pobj_layout(geometry))
-        pobj_host_unpin(pobj_layout(geometry));
-    if (tensor->own_geometry)
-        free(geometry);
+    const pobj_annex *hooks = atomic_load(&annex);
+    if (hooks)
+        hooks->visit((pobj_tensor *)object, visitor, arg);
 }
 
-static const pobj_slot tensor_fields[] = {
-    POBJ_EDGE(pobj_tensor, storage, POBJ_HIDDEN),
-    POBJ_EDGE(pobj_tensor, grad, POBJ_HIDDEN),
-    POBJ_EDGE(pobj_tensor, grad_fn, POBJ_HIDDEN),
-};
+static void dispose_annex(pobj_object *object)
+{
+    const pobj_annex *hooks = atomic_load(&annex);
+    if (hooks)
+        hooks->dispose((pobj_tensor *)object);
+}
 
 pobj_type pobj_tensor_type = {
     .name = "pyobjpreserve.Tensor",
     .module = "pyobjpreserve.tensor",
-    .size = sizeof(pobj_tensor),
+    .size = sizeof(pobj_tensor) + POBJ_TENSOR_ANNEX,
     .options = POBJ_FINAL,
     .flags = POBJ_LINKED,
-    .init = number_tensor,
-    .dispose = drop_geometry,
-    .fields = tensor_fields,
-    .field_count = sizeof tensor_fields / sizeof *tensor_fields,
+    .init = init_annex,
+    .visit = visit_annex,
+    .dispose = dispose_annex,
+    .fields = (const pobj_slot[]){POBJ_EDGE(pobj_tensor, storage, POBJ_HIDDEN)},
+    .field_count = 1,
 };
 
-/* A counter that all threads shared would slow each of them down, so a clock orders their moments.
- */
-pobj_moment pobj_now(void)
-{
-    static _Alignas(128) _Atomic uint64_t ranges;
-    static POBJ_THREAD_LOCAL uint64_t next;
-    uint64_t serial = next;
-    if (POBJ_UNLIKELY(serial % ((uint64_t)1 << POBJ_SERIAL_BITS) == 0))
-        serial = atomic_fetch_add(&ranges, 1) << POBJ_SERIAL_BITS;
-    next = serial + 1;
-    return (pobj_moment){serial, atomic_load(&ranges) > 1 ? pobj_clock() : 0};
-}
+pobj_field pobj_edge_adopt(pobj_object *owned) { return pobj_edge_of(owned); }
 
 size_t pobj_itemsize(int dtype)
 {
@@ -72,8 +80,8 @@ size_t pobj_itemsize(int dtype)
     return code < sizeof sizes ? sizes[code] : 0;
 }
 
-bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
-                 int64_t *low, int64_t *high)
+int pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
+                int64_t *low, int64_t *high)
 {
     *low = *high = 0;
     for (int i = 0; i < ndim; i++)
@@ -100,7 +108,7 @@ pobj_object *pobj_storage_new(void *data, size_t nbytes, void (*deleter)(void *,
     storage->data = data;
     storage->nbytes = nbytes;
     storage->has_deleter = deleter != NULL;
-    storage->deleter[0] = deleter;
+    *(deleter_function *)behind(&storage->head) = deleter;
     storage->context = context;
     pobj_publish(&storage->head);
     return &storage->head;
@@ -124,17 +132,6 @@ int pobj_storage_mark_written(pobj_object *object)
     return POBJ_OK;
 }
 
-pobj_tensor *pobj_tensor_allocate(int room)
-{
-    size_t size = pobj_geometry_size((size_t)room);
-    pobj_tensor *tensor = (pobj_tensor *)pobj_allocate(&pobj_tensor_type, size);
-    if (tensor) {
-        tensor->made = pobj_now();
-        atomic_init(&tensor->geometry, (pobj_geometry *)(tensor + 1));
-    }
-    return tensor;
-}
-
 pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim, const int64_t *shape,
                              const int64_t *strides, size_t offset)
 {
@@ -154,17 +151,19 @@ pobj_object *pobj_tensor_new(pobj_object *storage, int dtype, int ndim, const in
         (uint64_t)high > nbytes - offset)
         return NULL;
 
-    pobj_tensor *tensor = pobj_tensor_allocate(ndim);
+    pobj_tensor *tensor =
+        (pobj_tensor *)pobj_allocate(&pobj_tensor_type, pobj_geometry_size((size_t)ndim));
     if (!tensor)
         return NULL;
-    pobj_geometry *geometry = atomic_load(&tensor->geometry);
+    pobj_geometry *geometry = behind(&tensor->head);
+    atomic_init(&tensor->geometry, geometry);
     *geometry = (pobj_geometry){.offset = offset, .dtype = (uint8_t)dtype, .ndim = (uint8_t)ndim};
     for (int i = 0; i < ndim; i++) {
         geometry->dims[i] = shape[i];
         geometry->dims[ndim + i] = strides[i];
     }
     tensor->storage = pobj_edge_new(storage, POBJ_STRONG_EDGE);
-    tensor->rewrites = atomic_load(&((pobj_storage *)storage)->rewrites);
+    init_annex(&tensor->head);
     pobj_publish(&tensor->head);
     return &tensor->head;
 }

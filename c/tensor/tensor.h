@@ -1,13 +1,14 @@
-/* What the unstable table offers of c/tensor; pyobjpreserve_unstable.h describes each function. */
+/* What c/python needs of c/tensor beyond the public functions. */
 #ifndef POBJ_TENSOR_H
 #define POBJ_TENSOR_H
 
 #include "../core/core.h"
 
+#include <pyobjpreserve_unstable.h> /* whose structs begin with the core's */
+
+/* 0 if dtype is not one. */
 size_t pobj_itemsize(int dtype);
-bool pobj_extent(size_t itemsize, int ndim, const int64_t *shape, const int64_t *strides,
-                 int64_t *low, int64_t *high);
-pobj_moment pobj_now(void);
-pobj_tensor *pobj_tensor_allocate(int room);
+/* As in pobj_unstable_table. */
+bool pobj_claim_annex(const pobj_annex *hooks);
 
 #endif

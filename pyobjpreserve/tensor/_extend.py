@@ -12,7 +12,7 @@ from ._ops._plans import Labels, Plan
 from ._ops._table import SHARDING, Sharding
 from ._warning import warn
 
-type Moment = tuple[int, float]
+type Moment = tuple[int, int]
 
 __all__ = [
     "SHARDING",

@@ -15,7 +15,7 @@ from ._tensor import Tensor
 type Origin = tuple[Node | Tensor, int]
 type Sizes = tuple[int, ...]
 # A serial, which is unique, and a time.
-type Moment = tuple[int, float]
+type Moment = tuple[int, int]
 
 @final
 class Shape(tuple[int, ...]):

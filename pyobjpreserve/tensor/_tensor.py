@@ -21,7 +21,7 @@ from ._methods import OpMethods, operate
 from ._native import TensorBase
 from ._ops import _rules as rules
 
-SERIAL_BITS = 36  # POBJ_SERIAL_BITS
+SERIAL_BITS = 36  # as in c/autograd/base.h
 
 
 class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):

@@ -301,3 +301,10 @@ def test_a_gradient_with_no_axes_serves_an_input_of_one_element(wrap, create_gra
     assert (found.tolist(), x.grad.tolist()) == ([10], [5])
     with pytest.raises(ValueError, match=r"returned shape \(\), but it needs"):
         Sum.apply(wrap(leaf(1, 2))).backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_of_one_element_serves_an_input_with_no_axes(create_graph):
+    x = leaf(3)
+    Loss = layer(lambda ctx, given: const(1), lambda ctx, grad: grad * 5)
+    assert pt.grad(Loss.apply(x.sum()), x, create_graph=create_graph)[0].tolist() == [5]

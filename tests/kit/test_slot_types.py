@@ -35,7 +35,7 @@ def c(build_module):
 def test_the_module_calls_every_function_that_version_2_added():
     table = Path(po.get_include(), "pyobjpreserve_table.h").read_text().partition("Version 2")[2]
     source = (NATIVE / "slots_module.c").read_text()
-    names = re.findall(r"^ +F\([^,]+,[ a-z]*, (\w+),", table, re.M)
+    names = re.findall(r"^ +F\([^,]+,[ a-z]*, (\w+),", table.partition("Version 3")[0], re.M)
     assert len(names) == 27 and [name for name in names if f"pobj_{name}(" not in source] == []
 
 

@@ -1,5 +1,6 @@
 """release_data() while a reader has seen the storage and has not yet counted its reference."""
 
+import sys
 import threading
 
 from isolation import isolated, tensors
@@ -42,3 +43,17 @@ def test_release_data_waits_for_an_op():
     tensor = tensor_over_a_c_buffer()
     result = release_during(Paused("snapshot: read", lambda: tensor + 1), tensor)
     assert (result.tolist(), attached.buffers_freed()) == ([1, 1, 1, 1], 1)
+
+
+@isolated()
+def test_a_tensor_from_before_the_tensor_layer_was_imported_trains():
+    storage = attached.storage_new(4)
+    early = attached.tensor_new(storage, 4)
+    attached.release(storage)
+    assert "pyobjpreserve.tensor" not in sys.modules
+    pt = tensors()
+    x = take(early).add_(3)
+    weight = pt.to_tensor([2.0] * 4, stop_gradient=False)
+    (x * weight).sum().backward()
+    x.grad = weight.grad
+    assert (x.stop_gradient, x.is_leaf, x.grad.tolist()) == (True, True, [3] * 4)

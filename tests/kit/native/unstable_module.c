@@ -2,7 +2,7 @@
 #include <Python.h>
 #include <pyobjpreserve_unstable.h>
 
-static int exec_module(PyObject *Py_UNUSED(module)) { return pobj_import_unstable(); }
+static int exec_module(PyObject *Py_UNUSED(module)) { return pobj_import_unstable() ? 0 : -1; }
 
 static PyModuleDef_Slot slots[] = {
     {Py_mod_exec, exec_module}, {Py_mod_gil, Py_MOD_GIL_NOT_USED}, {0}};
