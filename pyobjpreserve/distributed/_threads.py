@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import threading
@@ -26,19 +27,19 @@ _LONGEST_WAIT = 0.5
 class _World:
     """What the ranks of one launch share.
 
-    Only ranks take the lock. The launcher never does, since a Ctrl-C could make it leave it held:
+    The launcher never takes the lock, since a Ctrl-C could make it leave it held. Instead,
     each of its steps is one call on a dict or a queue. A token in a queue means "look again".
     """
 
     def __init__(self, size: int) -> None:
         self.lock = threading.Lock()
         self.wakers: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(size)]
-        self.launcher: SimpleQueue[None] = SimpleQueue()
+        self.supervisor: SimpleQueue[None] = SimpleQueue()
         # By receiver, sender and channel.
         self.boxes: defaultdict[tuple[int, int, int], deque[Any]] = defaultdict(deque)
         self.waiting: dict[int, tuple[int, int, str]] = {}
         self.outcomes: dict[int, Outcome] = {}
-        self.failed = False
+        self.failed = self.is_supervised = self.is_over = False
         # Plain tensors that got the gradient of a distributed op, by their ids and the rank.
         self.receivers: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
 
@@ -50,7 +51,7 @@ class _World:
         self.wake_all()
 
     def wake_all(self) -> None:
-        for waker in (*self.wakers, self.launcher):
+        for waker in (*self.wakers, self.supervisor):
             waker.put(None)
 
     def deadlock(self, start: int) -> list[str] | None:
@@ -128,32 +129,56 @@ class ThreadLink(Link):
                 world.wakers[self.rank].get(timeout=min(left, _LONGEST_WAIT))
 
 
-def run_on_threads(run: Callable[[Link], Outcome], size: int, timeout: float) -> dict[int, Outcome]:
-    """Gives each rank's outcome; after a failure, those of the ranks that ended in time."""
-    world = _World(size)
-    threads: list[threading.Thread] = []
+def _supervise(world: _World, run: Callable[[Link], Outcome], timeout: float) -> None:
+    """Start the ranks and wait for them, away from a Ctrl-C, which would break ``start()``."""
 
     def main(rank: int) -> None:
         world.end(rank, run(ThreadLink(world, rank, timeout)))
 
+    world.is_supervised = True  # before reading `failed`; the launcher does the reverse
+    threads: list[threading.Thread] = []
     try:
-        for rank in range(size):
+        while (rank := len(threads)) < len(world.wakers) and not world.failed:
             thread = threading.Thread(target=main, args=(rank,), name=f"rank {rank}", daemon=True)
             thread.start()
             threads.append(thread)
-        while not world.failed and len(world.outcomes) < size:
+    except BaseException as error:  # no more threads
+        world.end(len(threads), Outcome(error=error))
+    while not world.failed and len(world.outcomes) < len(threads):
+        world.supervisor.get()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def run_on_threads(run: Callable[[Link], Outcome], size: int, timeout: float) -> dict[int, Outcome]:
+    """Gives each rank's outcome; after a failure, those of the ranks that ended in time."""
+    world, job = _World(size), [run]
+    ended: SimpleQueue[None] = SimpleQueue()
+
+    def supervise() -> None:
+        try:
+            _supervise(world, job.pop(), timeout)
+        finally:
+            world.is_over = True
+            ended.put(None)
+
+    def wait() -> None:
+        while not world.is_over:
             with contextlib.suppress(Empty):
-                world.launcher.get(timeout=_LONGEST_WAIT)
+                ended.get(timeout=_LONGEST_WAIT)
+
+    try:
+        supervisor = _thread.start_joinable_thread(supervise, daemon=True)
+        wait()
+        supervisor.join()
+        return world.outcomes.copy()
     except BaseException:  # an interrupt, or no more threads
         world.failed = True
         world.wake_all()
+        if world.is_supervised:
+            wait()
         raise
-    finally:
-        deadline = time.monotonic() + GRACE_SECONDS
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
-        # An error's traceback leads here, and must not keep tensors or itself.
-        outcomes = world.outcomes.copy()
+    finally:  # an error's traceback leads here, and must not keep tensors or itself
         world.outcomes.clear()
         world.boxes.clear()
-    return outcomes

@@ -307,3 +307,23 @@ def autograd_handover(run: Run) -> None:
         timeout=float("inf"),
     )
     assert level(w.grad) == 27 * sum(range(run.iterations))
+
+
+@scenario
+def autograd_writes_beside_recompute(run: Run) -> None:
+    """Threads write while others recompute. No write is refused or lost, and none is repeated."""
+    inside, outside = pt.zeros([WIDTH], "float64"), pt.zeros([WIDTH], "float64")
+
+    def block(h: pt.Tensor) -> pt.Tensor:
+        inside.add_(1)
+        return pt.square(h * 2)
+
+    def work(_: int) -> None:
+        for _ in range(rounds):
+            pt.recompute(block, x := leaf(1)).backward()
+            outside.add_(1)
+            assert level(x.grad) == 8
+
+    rounds = max(run.iterations // 20, 1)
+    threads = len(run.on_threads(work))
+    assert level(inside) == level(outside) == threads * rounds

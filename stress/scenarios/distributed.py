@@ -11,6 +11,7 @@ import pyobjpreserve.distributed as dist
 import pyobjpreserve.tensor as pt
 
 from ..scenario import Run, scenario
+from .interrupts import interrupt
 
 GRID = dist.ProcessMesh([[3, 0], [1, 2]])
 
@@ -99,3 +100,21 @@ def collectives(run: Run) -> None:
             x.add_(1)
 
     run.on_threads(lambda index: dist.launch(partial(one_rank, index), 4))
+
+
+@scenario
+def interrupted_launch(run: Run) -> None:
+    """A Ctrl-C at any moment of a launch comes out of it, and every rank ends."""
+    ranks: list[threading.Thread] = []
+
+    def one_rank() -> None:
+        ranks.append(threading.current_thread())
+        for _ in range(5):
+            dist.barrier()
+
+    chance = run.random()
+    for _ in range(run.iterations):
+        interrupt(partial(dist.launch, one_rank, 3), chance)
+        while ranks:
+            (rank := ranks.pop()).join(5)
+            assert not rank.is_alive()

@@ -251,7 +251,7 @@ def test_a_ctrl_c_at_any_step_of_the_launcher_ends_every_rank():
         if is_a_step and next(steps) == last:
             raise KeyboardInterrupt
 
-    for last in range(40):
+    for last in range(12):
         ranks, steps = [], itertools.count()
         try:
             sys.setprofile(profile)
@@ -259,7 +259,7 @@ def test_a_ctrl_c_at_any_step_of_the_launcher_ends_every_rank():
         except KeyboardInterrupt:
             pass
         else:
-            assert last > 5
+            assert last > 1
         finally:
             sys.setprofile(None)
         for rank in ranks:
