@@ -25,12 +25,16 @@ type Notes = dict[Any, Any]
 
 @dataclass(frozen=True, slots=True)
 class Miss:
-    """Why a value missed. It holds text only, not the value."""
+    """Why a value missed. It holds text only, not the value.
+
+    ``guard`` is the one that missed, and ``expected`` and ``found`` describe the two sides.
+    ``where`` names the argument, item or attribute, and is empty for the value itself.
+    """
 
     guard: Guard
     expected: str
     found: str
-    where: str = ""  # the argument, item or attribute; empty for the value itself
+    where: str = ""
 
     def __str__(self) -> str:
         place = f" at {self.where}" if self.where else ""
