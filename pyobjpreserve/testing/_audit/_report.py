@@ -120,7 +120,7 @@ def _finding(search: Search, parcel: Parcel, scenario: Scenario, script: Path) -
     heading = f"{scenario.title.capitalize()}: {_VERBS[str(first.fault)]} {first.detail}"
     legend = [f"{name}: {parcel.labels[name]}" for name in names]
     source = search.sources[scenario]
-    patience = search.children.most_sleep if first.fault == "hang" else BLIND_PATIENCE
+    patience = search.children.most_sleep  # a race that crashed once may hang the next time
     text = _script([heading, *legend], source, scenario.kind.mode, patience, parcel)
     script.write_text(text, encoding="utf-8", errors="backslashreplace")
     soonest = min(answer.rounds for answer in faulty)
