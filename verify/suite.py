@@ -80,7 +80,7 @@ BUILDS = {
         # A fork while other threads allocate can leave the child ASan's own allocator lock, held.
         Build("python", "address", asan_settings, selection="not fork_while_native_threads"),
         Build("python-tsan", "thread", tsan_settings, interpreters.TSAN),
-        Build("python-debug", "", lambda _: {"POBJ_TEST_TIMEOUT": "600"}, interpreters.DEBUG),
+        Build("python-debug", "", lambda _: {"POBJ_TEST_TIMEOUT": "230"}, interpreters.DEBUG),
     )
 }
 

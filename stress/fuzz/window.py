@@ -114,23 +114,28 @@ class Graph:
         self.link(thing if in_a_cycle else holder, thing)
         self.give_up(root)
 
-    def unlink(self) -> None:
-        if holder := self.pick(lambda thing: thing.fields):
-            holder.unlink(self.chance.choice(list(holder.fields)))
+    def unlink(self, holder: Thing | None = None) -> None:
+        if not (holder := holder or self.pick(Thing.children)):
+            return
+        index = self.chance.randrange(len(holder.children())) - len(holder.fields)
+        if index < 0:
+            holder.unlink(list(holder.fields)[index])
+        elif self.chance.random() < 0.4:
+            holder.clear()
+        else:
+            holder.remove(index)
 
-    def remove_items(self) -> None:
-        if holder := self.pick(lambda thing: thing.items):
-            if self.chance.random() < 0.3:
-                holder.clear()
-            else:
-                holder.remove(self.chance.randrange(len(holder.items)))
-
-    def step_down(self) -> None:
-        """Give up a root for something that it holds, which leaves that one's count as it was."""
+    def step_down(self, *, cut: bool) -> None:
+        """Give up a root for something that it holds, whose count may then be as it was."""
         if holders := [i for i, root in enumerate(self.roots) if root.thing.children()]:
             index = self.chance.choice((holders[-1], self.chance.choice(holders)))
-            self.hold(self.chance.choice(self.roots[index].thing.children()))
-            self.roots.pop(index).drop()
+            root = self.roots[index]
+            self.hold(self.chance.choice(root.thing.children()))
+            if cut:
+                self.unlink(root.thing)
+                if root in self.roots and self.chance.random() < 0.7:
+                    self.link(root.thing, root.thing)  # so that it is left as garbage
+            self.give_up(root)
 
     def step_up(self) -> None:
         """Give up a root for a new object that holds it."""
@@ -141,7 +146,7 @@ class Graph:
 
     def replace_holder(self) -> None:
         """Step down, and make garbage, which is likely to get the address of what was given up."""
-        self.step_down()
+        self.step_down(cut=False)
         self.make_and_leave(in_a_cycle=True)
 
     def first_wrap(self) -> None:
@@ -262,13 +267,13 @@ EDITS: dict[Callable[[Graph], Any], int] = {
     partial(Graph.make_and_leave, in_a_cycle=False): 6,
     partial(Graph.make_and_leave, in_a_cycle=True): 3,
     Graph.link: 6,
-    Graph.unlink: 2,
-    Graph.remove_items: 2,
+    Graph.unlink: 3,
     Graph.add_root: 1,
     Graph.drop_root: 2,
     Graph.step_up: 4,
-    Graph.step_down: 2,
-    Graph.replace_holder: 2,
+    partial(Graph.step_down, cut=False): 1,
+    partial(Graph.step_down, cut=True): 4,
+    Graph.replace_holder: 5,
     Graph.first_wrap: 1,
     Graph.refer_weakly: 2,
     Graph.upgrade: 2,

@@ -226,4 +226,4 @@ def test_g6_random_graphs_agree_with_a_model_of_reachability_and_g11():
 
 @isolated()
 def test_g6_edits_during_collections_and_in_finalizers():
-    fuzz(seed=2, graphs=150)
+    fuzz(seed=4, graphs=150)
