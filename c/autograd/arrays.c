@@ -55,6 +55,12 @@ PyArrayObject *as_array(PyObject *value)
     return (PyArrayObject *)value;
 }
 
+PyObject *empty_like(PyArrayObject *array)
+{
+    return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array)),
+                                PyArray_NDIM(array), PyArray_DIMS(array), NULL, NULL, 0, NULL);
+}
+
 bool is_exclusive(PyObject *value)
 {
     PyArrayObject *array = (PyArrayObject *)value;
@@ -201,4 +207,16 @@ int same_shape(const pobj_geometry *a, const pobj_geometry *b)
     Py_XDECREF(first);
     Py_XDECREF(second);
     return same;
+}
+
+PyObject *copy_in_c_order(PyArrayObject *array)
+{
+    size_t nbytes = (size_t)PyArray_NBYTES(array);
+    if (!PyArray_IS_C_CONTIGUOUS(array) || nbytes >= PROMPT_FREE_BYTES)
+        return PyArray_NewCopy(array, NPY_CORDER);
+    /* That takes three times as long for a small one. */
+    PyObject *copy = empty_like(array);
+    if (copy)
+        memcpy(PyArray_DATA((PyArrayObject *)copy), PyArray_DATA(array), nbytes);
+    return copy;
 }

@@ -51,12 +51,15 @@ static inline PyObject *wrap_field(pobj_object *owner, const pobj_field *field)
 /* ---- policy.c: the hooks, by which any floor asks Python ---- */
 
 enum {
-    POLICY_CONFORM,  /* make a gradient fit where it goes */
-    POLICY_DISPATCH, /* compute an op on distributed tensors */
-    POLICY_READ,     /* in a watched mode: a tensor's data is being read */
-    POLICY_RECORDED, /* in a watched mode: an op has given its result */
-    POLICY_CHANGED,  /* the error for a saved tensor that was written to */
-    POLICY_STALE,    /* the error for a tensor whose history is stale */
+    POLICY_CONFORM,      /* make a gradient fit where it goes */
+    POLICY_DISPATCH,     /* compute an op on distributed tensors */
+    POLICY_READ,         /* in a watched mode: a tensor's data is being read */
+    POLICY_RECORDED,     /* in a watched mode: an op has given its result */
+    POLICY_CHANGED,      /* the error for a saved tensor that was written to */
+    POLICY_STALE,        /* the error for a tensor whose history is stale */
+    POLICY_OPERATE,      /* apply an operator to an operand that must be converted */
+    POLICY_LEAF_EXTRAS,  /* what else a backward pass must attend to on a leaf */
+    POLICY_LAYER_EXTRAS, /* or on a layer's context */
     POLICY_COUNT
 };
 

@@ -20,7 +20,8 @@ struct Op {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *name, *forward;
-    bool variadic; /* the last rule serves all further arguments */
+    small_loops loops; /* of forward */
+    bool variadic;     /* the last rule serves all further arguments */
     Py_ssize_t rule_count;
     rule *rules;
 };
@@ -28,6 +29,8 @@ struct Op {
 extern PyTypeObject Op_Type;
 /* NULL if there is none. */
 const rule *rule_at(const Op *op, size_t position);
+/* At least one of the arguments is a tensor. */
+PyObject *apply_op(Op *op, PyObject *const *args, size_t count);
 
 /* ---- derivatives.c ---- */
 

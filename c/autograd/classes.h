@@ -10,6 +10,11 @@ extern PyMethodDef storage_functions[];
 extern PyBufferProcs tensor_buffer;
 PyObject *tensor_export(PyObject *self, PyObject *writable);
 
+/* ---- operators.c ---- */
+
+extern PyMethodDef operator_functions[];
+extern PyNumberMethods tensor_operators;
+
 /* ---- tensor_base.c, node_base.c ---- */
 
 extern PyTypeObject TensorBase_Type, NodeBase_Type;

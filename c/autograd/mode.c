@@ -17,6 +17,7 @@ typedef struct {
 } Mode;
 
 POBJ_THREAD_LOCAL PyObject *running_layer;
+static POBJ_THREAD_LOCAL uint64_t installs; /* of a mode, by this thread */
 static PyObject *variable, *enabled_attribute;
 
 static int mode_traverse(PyObject *self, visitproc visit, void *arg)
@@ -61,6 +62,7 @@ static Mode *install_mode(mode_flags flags, PyObject *state, PyObject *outer)
     mode->flags = flags;
     mode->state = Py_XNewRef(state);
     mode->outer = Py_NewRef(outer);
+    installs++;
     PyObject *token = PyContextVar_Set(variable, (PyObject *)mode);
     if (!token)
         Py_CLEAR(mode);
@@ -110,11 +112,16 @@ PyObject *call_in_mode(bool grad, PyObject *function, PyObject *const *args, siz
     if (!mode)
         return NULL;
     bool before = mode->flags.grad;
+    uint64_t installed = installs;
     mode->flags.grad = grad;
     PyObject *result = keywords && PyDict_Check(keywords)
                            ? PyObject_VectorcallDict(function, args, count, keywords)
                            : PyObject_Vectorcall(function, args, count, keywords);
     mode->flags.grad = before;
+    if (installs == installed) {
+        Py_DECREF(mode);
+        return result;
+    }
 
     PyObject *error = PyErr_GetRaisedException();
     Mode *after = current_mode();

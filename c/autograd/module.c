@@ -6,7 +6,7 @@ static int setup(void)
 {
     const pobj_unstable_table *runtime = pobj_import_unstable();
     if (!runtime || mode_setup() < 0 || annex_setup(runtime) < 0 || arrays_setup() < 0 ||
-        node_setup() < 0)
+        ufuncs_setup() < 0 || node_setup() < 0 || sweep_setup() < 0)
         return -1;
     TensorBase_Type.tp_base = NodeBase_Type.tp_base = pobj_wrapper_base();
     Shape_Type.tp_base = &PyTuple_Type;
@@ -21,8 +21,9 @@ static int exec_module(PyObject *module)
     ready = true;
     PyTypeObject *types[] = {&TensorBase_Type, &NodeBase_Type,   &Op_Type,
                              &Sweep_Type,      &GradSwitch_Type, &Shape_Type};
-    PyMethodDef *groups[] = {policy_functions,  mode_functions,  tensor_functions,
-                             storage_functions, write_functions, running_functions};
+    PyMethodDef *groups[] = {policy_functions,   mode_functions,  tensor_functions,
+                             storage_functions,  write_functions, running_functions,
+                             operator_functions, sweep_functions};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i]) < 0)
             return -1;

@@ -133,7 +133,7 @@ static graph_tensor *compute(Op *op, PyObject *const *args, const snapshot *oper
             break;
     }
     PyArrayObject *array =
-        made == count ? as_array(PyObject_Vectorcall(op->forward, arrays, count, NULL)) : NULL;
+        made == count ? as_array(call_on_arrays(op->forward, op->loops, arrays, count)) : NULL;
     while (made--)
         if (operands[made].tensor)
             Py_DECREF(arrays[made]);
@@ -226,16 +226,8 @@ static PyObject *apply(Op *op, PyObject *const *args, size_t count, snapshot *op
     return tensor;
 }
 
-static PyObject *op_call(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
+PyObject *apply_op(Op *op, PyObject *const *args, size_t count)
 {
-    Op *op = (Op *)self;
-    size_t count = (size_t)PyVectorcall_NARGS(nargsf), first = 0;
-    if (keywords && PyTuple_GET_SIZE(keywords))
-        return PyErr_Format(PyExc_TypeError, "%S takes no keyword arguments", op->name);
-    while (first < count && (PyArray_CheckExact(args[first]) || !as_tensor(args[first])))
-        first++;
-    if (first == count) /* a rule that is running on arrays */
-        return PyObject_Vectorcall(op->forward, args, nargsf, NULL);
     if (count <= FEW) {
         snapshot operands[FEW];
         PyObject *arrays[FEW];
@@ -246,6 +238,19 @@ static PyObject *op_call(PyObject *self, PyObject *const *args, size_t nargsf, P
                                 : PyErr_NoMemory();
     free(operands);
     return result;
+}
+
+static PyObject *op_call(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
+{
+    Op *op = (Op *)self;
+    size_t count = (size_t)PyVectorcall_NARGS(nargsf), first = 0;
+    if (keywords && PyTuple_GET_SIZE(keywords))
+        return PyErr_Format(PyExc_TypeError, "%S takes no keyword arguments", op->name);
+    while (first < count && (PyArray_CheckExact(args[first]) || !as_tensor(args[first])))
+        first++;
+    if (first == count) /* a rule that is running on arrays */
+        return PyObject_Vectorcall(op->forward, args, nargsf, NULL);
+    return apply_op(op, args, count);
 }
 
 static int parse_rule(PyObject *spec, rule *parsed)
@@ -291,6 +296,7 @@ static PyObject *op_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(k
     }
     op->vectorcall = op_call;
     op->variadic = variadic && count;
+    op->loops = small_loops_of(forward);
     op->rule_count = count;
     op->rules = rules;
     op->name = Py_NewRef(name);

@@ -26,7 +26,7 @@ typedef struct {
     vertex *vertices;
     uint32_t *edges; /* NO_VERTEX where no gradient is needed */
     uint32_t *order, *table;
-    uint8_t *marks;    /* for each slot */
+    uint8_t *marks;    /* for each slot; in the block of `order` */
     bool leaves_early; /* each leaf comes as soon as its gradient is complete, and not last */
     size_t size, capacity, edge_count, edge_capacity, slot_count, table_size;
 } plan;
@@ -40,5 +40,7 @@ uint32_t find_vertex(const plan *graph, const pobj_object *object);
 void free_plan(plan *graph);
 
 extern PyTypeObject Sweep_Type;
+extern PyMethodDef sweep_functions[];
+int sweep_setup(void);
 
 #endif

@@ -145,10 +145,12 @@ static uint32_t pop(ready *heap, size_t *size)
 static bool sort(plan *graph)
 {
     ready *heap = pobj_alloc((graph->size + 1) * sizeof *heap);
-    if (!heap || !(graph->order = pobj_alloc((graph->size + 1) * sizeof *graph->order))) {
+    graph->order = pobj_alloc(graph->size * sizeof *graph->order + graph->slot_count + 1);
+    if (!heap || !graph->order) {
         free(heap);
         return false;
     }
+    graph->marks = memset(graph->order + graph->size, 0, graph->slot_count);
     size_t size = 0, done = 0;
     for (uint32_t i = 0; i < graph->size; i++)
         if (!graph->vertices[i].waiting)
@@ -227,8 +229,7 @@ int make_plan(plan *graph, const origin *roots, size_t root_count, PyObject *wan
     bool ok = true;
     for (size_t i = 0; i < root_count && ok; i++)
         ok = !roots[i].target || add_vertex(graph, roots[i].target) != NO_VERTEX;
-    if (!ok || !discover(graph, first) || !sort(graph) ||
-        !(graph->marks = pobj_alloc_zeroed(graph->slot_count + 1, 1))) {
+    if (!ok || !discover(graph, first) || !sort(graph)) {
         PyErr_NoMemory();
         return -1;
     }
@@ -245,6 +246,5 @@ void free_plan(plan *graph)
     free(graph->edges);
     free(graph->order);
     free(graph->table);
-    free(graph->marks);
     *graph = (plan){0};
 }

@@ -31,8 +31,9 @@ bool check_count(const char *name, Py_ssize_t given, Py_ssize_t expected)
 
 static PyObject *install(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    static const char *const names[POLICY_COUNT] = {"conform",  "dispatch", "read",
-                                                    "recorded", "changed",  "stale"};
+    static const char *const names[POLICY_COUNT] = {"conform",  "dispatch",    "read",
+                                                    "recorded", "changed",     "stale",
+                                                    "operate",  "leaf_extras", "layer_extras"};
     const char *name;
     PyObject *function;
     if (!PyArg_ParseTuple(args, "sO", &name, &function))

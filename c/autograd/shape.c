@@ -4,26 +4,41 @@
  * races here. */
 #include "tensors.h"
 
-/* Consumes a tuple. NULL passes through. */
-static PyObject *as_shape(PyObject *sizes)
+static PyObject *new_shape(Py_ssize_t ndim)
 {
-    PyObject *shape = sizes ? PyType_GenericAlloc(&Shape_Type, PyTuple_GET_SIZE(sizes)) : NULL;
-    for (Py_ssize_t i = 0; shape && i < PyTuple_GET_SIZE(sizes); i++)
-        PyTuple_SET_ITEM(shape, i, Py_NewRef(PyTuple_GET_ITEM(sizes, i)));
+    PyObject *shape = PyType_GenericAlloc(&Shape_Type, ndim);
 #if PY_VERSION_HEX >= 0x030E0000
     if (shape)
         ((PyTupleObject *)shape)->ob_hash = -1; /* not computed yet */
 #endif
+    return shape;
+}
+
+/* Consumes a sequence. NULL passes through. */
+static PyObject *as_shape(PyObject *sizes)
+{
+    if (sizes)
+        Py_SETREF(sizes, PySequence_Tuple(sizes));
+    PyObject *shape = sizes ? new_shape(PyTuple_GET_SIZE(sizes)) : NULL;
+    for (Py_ssize_t i = 0; shape && i < PyTuple_GET_SIZE(sizes); i++)
+        PyTuple_SET_ITEM(shape, i, Py_NewRef(PyTuple_GET_ITEM(sizes, i)));
     Py_XDECREF(sizes);
     return shape;
 }
 
 PyObject *public_shape_of(const pobj_geometry *geometry)
 {
-    PyObject *sizes = shape_of(geometry);
-    if (sizes && !PyTuple_Check(sizes))
-        Py_SETREF(sizes, PySequence_Tuple(sizes));
-    return as_shape(sizes);
+    if (layout_of(geometry))
+        return as_shape(shape_of(geometry));
+    PyObject *shape = new_shape(geometry->ndim);
+    for (int i = 0; shape && i < geometry->ndim; i++) {
+        PyObject *size = PyLong_FromLongLong(geometry->dims[i]);
+        if (size)
+            PyTuple_SET_ITEM(shape, i, size);
+        else
+            Py_CLEAR(shape);
+    }
+    return shape;
 }
 
 static PyObject *shape_compare(PyObject *self, PyObject *other, int how)
@@ -46,7 +61,7 @@ static PyObject *shape_add(PyObject *left, PyObject *right)
     if (sum && PyList_Extend(sum, right) < 0)
         Py_CLEAR(sum);
     if (sum && !PyList_Check(left))
-        Py_SETREF(sum, as_shape(PyList_AsTuple(sum)));
+        Py_SETREF(sum, as_shape(Py_NewRef(sum)));
     return sum;
 }
 

@@ -160,10 +160,7 @@ static int get_buffer(PyObject *self, Py_buffer *view, int flags)
                             : "a tensor's buffer is read-only: write with copy_()");
         return -1;
     }
-    pobj_object_lock(&tensor->head);
-    bool tracked = tensor->requires_grad;
-    pobj_object_unlock(&tensor->head);
-    PyObject *array = tracked && (flags & PyBUF_FORMAT)
+    PyObject *array = is_tracked(tensor) && (flags & PyBUF_FORMAT)
                           ? PyObject_CallMethod(self, "__array__", NULL)
                           : tensor_export(self, Py_False);
     if (array && !PyArray_Check(array))

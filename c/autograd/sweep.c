@@ -1,9 +1,9 @@
 /* One backward pass, as an iterator.
  *
  * It keeps the gradients that are on their way, as arrays unless they need a history or a layout.
- * It runs an op's rules by itself when nothing else is asked of the node. All other vertices
- * (layers, leaves, and nodes with a wrapper, which is where hooks live) it yields to the engine in
- * Python, which calls take(), and then run() and give() if the node is to run.
+ * It runs ops and layers, and collects the leaves' gradients, when nothing else is asked of them.
+ * A vertex with extras (hooks, packed tensors and so on), or whose gradient grad() wants, it yields
+ * to the engine in Python, which calls take(), and then run() and give() if the node is to run.
  *
  * Sweeps on other threads share only the nodes, which each claims before it runs them. */
 #include "passes.h"
@@ -14,12 +14,20 @@ typedef struct {
     PyObject_HEAD
     plan graph;
     origin *roots; /* owned */
-    size_t root_count, position;
+    size_t root_count, seeded, position;
     PyObject **slots;
-    uint32_t current; /* the vertex that Python has, or NO_VERTEX */
+    PyObject *results; /* a list for pairs of a leaf and its gradient, or NULL to yield each leaf */
+    uint32_t current;  /* the vertex that Python has, or NO_VERTEX */
     bool claimed, retain, on_tensors, yield_all;
     _Atomic bool busy;
 } Sweep;
+
+static PyObject *run_layer_name;
+
+int sweep_setup(void)
+{
+    return (run_layer_name = PyUnicode_InternFromString("_run_layer")) ? 0 : -1;
+}
 
 static graph_node *current_node(Sweep *sweep)
 {
@@ -51,6 +59,7 @@ static void close_sweep(Sweep *sweep)
         pobj_release(sweep->roots[--sweep->root_count].target);
     free(sweep->roots);
     sweep->roots = NULL;
+    Py_CLEAR(sweep->results);
 }
 
 /* Consumes a gradient, and gives one of the shape, dtype and kind that belongs at `to`. */
@@ -144,32 +153,6 @@ static int run_on_arrays(Sweep *sweep, PyObject **slot)
     return status;
 }
 
-static PyObject *advance(Sweep *sweep, PyObject *Py_UNUSED(ignored))
-{
-    settle_current(sweep, false);
-    while (sweep->position < sweep->graph.size) {
-        uint32_t index = sweep->graph.order[sweep->position++];
-        const vertex *at = &sweep->graph.vertices[index];
-        graph_node *node = as_node(at->object);
-        bool has_grad = false;
-        for (uint32_t i = 0; i < (node ? node->output_count : 1) && !has_grad; i++)
-            has_grad = sweep->slots[at->first_slot + i];
-        if (!has_grad && !at->runs)
-            continue;
-        if (at->runs && claim_node(node, sweep->retain) < 0)
-            return NULL;
-        sweep->current = index;
-        sweep->claimed = at->runs;
-        if (!at->runs || !node->is_op || is_distributed(node) || sweep->on_tensors ||
-            sweep->yield_all || (pobj_word(at->object) & POBJ_WRAPPED))
-            return Py_BuildValue("NO", pobj_wrap(at->object), at->runs ? Py_True : Py_False);
-        if (run_on_arrays(sweep, &sweep->slots[at->first_slot]) < 0 ||
-            (sweep->position % 1024 == 0 && PyErr_CheckSignals() < 0))
-            return NULL;
-    }
-    return NULL;
-}
-
 /* Consumes a slot's value. An exclusive tensor shares its data with nothing. */
 static PyObject *slot_to_tensor(PyObject *value, bool exclusive)
 {
@@ -179,7 +162,7 @@ static PyObject *slot_to_tensor(PyObject *value, bool exclusive)
         return value;
     }
     if (exclusive && !is_exclusive(value))
-        Py_SETREF(value, PyArray_NewCopy((PyArrayObject *)value, NPY_CORDER));
+        Py_SETREF(value, copy_in_c_order((PyArrayObject *)value));
     if (value)
         Py_SETREF(value, finish_tensor(new_result((PyArrayObject *)value, NULL, 0, true)));
     return value;
@@ -255,6 +238,93 @@ static PyObject *give(Sweep *sweep, PyObject *list)
     return status < 0 ? NULL : Py_None;
 }
 
+/* Asks one of the two policies. -1 with an exception. */
+static int has_extras(int which, PyObject *wrapper)
+{
+    PyObject *extras = call_policy(which, &wrapper, 1);
+    if (!extras)
+        return -1;
+    bool several = PyTuple_Check(extras), found = !several && extras != Py_None;
+    for (Py_ssize_t i = 0; several && i < PyTuple_GET_SIZE(extras); i++)
+        found |= PyTuple_GET_ITEM(extras, i) != Py_None;
+    Py_DECREF(extras);
+    return found;
+}
+
+static int run_layer(Sweep *sweep, PyObject *context)
+{
+    PyObject *grads = take(sweep, Py_True);
+    if (grads)
+        Py_SETREF(grads, PyObject_CallMethodOneArg(context, run_layer_name, grads));
+    int status = grads && give(sweep, grads) ? 0 : -1;
+    Py_XDECREF(grads);
+    return status;
+}
+
+static int collect_leaf(Sweep *sweep, PyObject *leaf, PyObject **slot)
+{
+    if (!is_tracked(as_tensor(leaf))) /* it has been stopped since the graph was recorded */
+        return 0;
+    PyObject *grad = *slot;
+    *slot = NULL;
+    PyObject *pair = (grad = slot_to_tensor(grad, true)) ? PyTuple_Pack(2, leaf, grad) : NULL;
+    int status = pair ? PyList_Append(sweep->results, pair) : -1;
+    Py_XDECREF(pair);
+    Py_XDECREF(grad);
+    return status;
+}
+
+/* Deals with the current vertex. None if it has, or the vertex's wrapper if Python must. */
+static PyObject *visit(Sweep *sweep, const vertex *at, bool has_grad, bool wanted)
+{
+    graph_node *node = as_node(at->object);
+    PyObject **slot = &sweep->slots[at->first_slot];
+    bool plain = node ? at->runs && !wanted && !sweep->yield_all : sweep->results != NULL;
+    if (node && node->is_op) { /* only a wrapper can have extras, and most have none */
+        if (!plain || is_distributed(node) || sweep->on_tensors ||
+            (pobj_word(at->object) & POBJ_WRAPPED))
+            return pobj_wrap(at->object);
+        return run_on_arrays(sweep, slot) < 0 ? NULL : Py_None;
+    }
+    PyObject *wrapper = pobj_wrap(at->object);
+    if (!wrapper || !plain || !has_grad)
+        return wrapper;
+    int status = has_extras(node ? POLICY_LAYER_EXTRAS : POLICY_LEAF_EXTRAS, wrapper);
+    if (status > 0)
+        return wrapper;
+    if (status == 0)
+        status = node ? run_layer(sweep, wrapper) : collect_leaf(sweep, wrapper, slot);
+    Py_DECREF(wrapper);
+    return status < 0 ? NULL : Py_None;
+}
+
+static PyObject *advance(Sweep *sweep, PyObject *Py_UNUSED(ignored))
+{
+    settle_current(sweep, false);
+    while (sweep->position < sweep->graph.size) {
+        uint32_t index = sweep->graph.order[sweep->position++];
+        const vertex *at = &sweep->graph.vertices[index];
+        graph_node *node = as_node(at->object);
+        bool has_grad = false, wanted = false;
+        for (uint32_t i = 0; i < (node ? node->output_count : 1); i++) {
+            has_grad |= sweep->slots[at->first_slot + i] != NULL;
+            wanted |= (sweep->graph.marks[at->first_slot + i] & SLOT_WANTED) != 0;
+        }
+        if (!has_grad && !at->runs)
+            continue;
+        if (at->runs && claim_node(node, sweep->retain) < 0)
+            return NULL;
+        sweep->current = index;
+        sweep->claimed = at->runs;
+        PyObject *left = visit(sweep, at, has_grad, wanted);
+        if (left != Py_None)
+            return left ? Py_BuildValue("NO", left, at->runs ? Py_True : Py_False) : NULL;
+        if (sweep->position % 1024 == 0 && PyErr_CheckSignals() < 0)
+            return NULL;
+    }
+    return NULL;
+}
+
 /* Gives up the claim on the current node, or takes it again: its hooks may differentiate it. */
 static PyObject *hold(Sweep *sweep, PyObject *flag)
 {
@@ -269,13 +339,10 @@ static PyObject *hold(Sweep *sweep, PyObject *flag)
     Py_RETURN_NONE;
 }
 
-static PyObject *seed(Sweep *sweep, PyObject *args)
+static PyObject *seed(Sweep *sweep, PyObject *grad)
 {
-    Py_ssize_t i;
-    PyObject *grad;
-    if (!PyArg_ParseTuple(args, "nO", &i, &grad))
-        return NULL;
-    if ((size_t)i >= sweep->root_count)
+    size_t i = sweep->seeded++;
+    if (i >= sweep->root_count)
         return PyErr_Format(PyExc_IndexError, "no such root");
     origin root = sweep->roots[i];
     uint32_t index = root.target ? find_vertex(&sweep->graph, root.target) : NO_VERTEX;
@@ -349,23 +416,25 @@ static int start(Sweep *sweep, PyObject *outputs, PyObject *wanted, PyObject *bl
     return sweep->slots ? 0 : -1;
 }
 
-static PyObject *sweep_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(kwargs))
+/* _native.pyi describes the arguments. The flags are bools. */
+static PyObject *begin_sweep(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    PyObject *outputs, *wanted, *blocked;
-    int retain, on_tensors, yield_all, leaves_early = 0;
-    if (!PyArg_ParseTuple(args, "O!OO!ppp|p", &PyTuple_Type, &outputs, &wanted, &PyTuple_Type,
-                          &blocked, &retain, &on_tensors, &yield_all, &leaves_early))
+    if (!check_count("begin_sweep", count, 8))
         return NULL;
-    if (wanted != Py_None && !PyTuple_Check(wanted))
-        return PyErr_Format(PyExc_TypeError, "wanted must be a tuple or None");
-    Sweep *sweep = (Sweep *)PyType_GenericAlloc(cls, 0);
+    PyObject *outputs = args[0], *wanted = args[1], *blocked = args[2], *results = args[7];
+    if (!PyTuple_Check(outputs) || (wanted != Py_None && !PyTuple_Check(wanted)) ||
+        !PyTuple_Check(blocked) || (results != Py_None && !PyList_Check(results)))
+        return PyErr_Format(PyExc_TypeError,
+                            "begin_sweep() takes three tuples, four flags and a list");
+    Sweep *sweep = (Sweep *)PyType_GenericAlloc(&Sweep_Type, 0);
     if (!sweep)
         return NULL;
     sweep->current = NO_VERTEX;
-    sweep->retain = retain;
-    sweep->on_tensors = on_tensors;
-    sweep->yield_all = yield_all;
-    sweep->graph.leaves_early = leaves_early;
+    sweep->retain = args[3] == Py_True;
+    sweep->on_tensors = args[4] == Py_True;
+    sweep->yield_all = args[5] == Py_True;
+    sweep->graph.leaves_early = args[6] == Py_True;
+    sweep->results = results == Py_None || sweep->graph.leaves_early ? NULL : Py_NewRef(results);
     if (start(sweep, outputs, wanted, blocked) < 0)
         Py_CLEAR(sweep);
     return (PyObject *)sweep;
@@ -378,7 +447,7 @@ static void sweep_dealloc(PyObject *self)
 }
 
 static PyMethodDef sweep_methods[] = {
-    {"seed", sweep_seed, METH_VARARGS, NULL},   {"reaches", sweep_reaches, METH_O, NULL},
+    {"seed", sweep_seed, METH_O, NULL},         {"reaches", sweep_reaches, METH_O, NULL},
     {"take", sweep_take, METH_O, NULL},         {"run", sweep_run, METH_VARARGS, NULL},
     {"give", sweep_give, METH_O, NULL},         {"hold", sweep_hold, METH_O, NULL},
     {"close", sweep_finish, METH_NOARGS, NULL}, {0},
@@ -388,10 +457,14 @@ PyTypeObject Sweep_Type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pyobjpreserve.tensor._native.Sweep",
     .tp_basicsize = sizeof(Sweep),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = sweep_new,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = sweep_next,
     .tp_methods = sweep_methods,
     .tp_dealloc = sweep_dealloc,
+};
+
+PyMethodDef sweep_functions[] = {
+    {"begin_sweep", AS_METHOD(begin_sweep), METH_FASTCALL, NULL},
+    {0},
 };

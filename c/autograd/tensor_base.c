@@ -136,6 +136,13 @@ static PyObject *tensor_rebind(PyObject *self, PyObject *source)
     return PyBool_FromLong(same);
 }
 
+static PyObject *tensor_has_shape_of(PyObject *self, PyObject *value)
+{
+    graph_tensor *tensor = checked_tensor(self), *other = tensor ? checked_tensor(value) : NULL;
+    int same = other ? same_shape(geometry_of(tensor), geometry_of(other)) : -1;
+    return same < 0 ? NULL : PyBool_FromLong(same);
+}
+
 static PyObject *tensor_origin(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     snapshot shot;
@@ -191,6 +198,7 @@ static PyMethodDef tensor_methods[] = {
     {"_peek_storage", tensor_peek_storage, METH_NOARGS, NULL},
     {"_refill", tensor_refill, METH_O, NULL},
     {"_rebind", tensor_rebind, METH_O, NULL},
+    {"_has_shape_of", tensor_has_shape_of, METH_O, NULL},
     {"_origin", tensor_origin, METH_NOARGS, NULL},
     {"_check_history", tensor_check_history, METH_NOARGS, NULL},
     {"_alias", tensor_alias, METH_VARARGS, NULL},
@@ -333,6 +341,7 @@ PyTypeObject TensorBase_Type = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_methods = tensor_methods,
     .tp_getset = tensor_getset,
+    .tp_as_number = &tensor_operators,
     .tp_as_buffer = &tensor_buffer,
 };
 

@@ -77,6 +77,9 @@ PyArray_Descr *descr_of(int dtype);
 PyArrayObject *as_array(PyObject *value);
 /* -1 if a tensor cannot have the array's. */
 int dtype_of(PyArrayObject *array);
+/* Each gives an array in C order. */
+PyObject *empty_like(PyArrayObject *array);
+PyObject *copy_in_c_order(PyArrayObject *array);
 /* Whether this is an array in C order, whose memory only the caller's one reference leads to. */
 bool is_exclusive(PyObject *value);
 /* Whether an array has the geometry's shape and dtype. */
@@ -110,6 +113,20 @@ static inline bool is_floating(int dtype)
 
 static inline bool is_complex(int dtype) { return (dtype & ~POBJ_SWAPPED) >= POBJ_COMPLEX64; }
 
+/* ---- ufuncs.c ---- */
+
+/* Places among a ufunc's inner loops, or -1. */
+typedef struct {
+    int float32, float64;
+} small_loops;
+
+int ufuncs_setup(void);
+/* The function may be any callable. */
+small_loops small_loops_of(PyObject *function);
+/* function(*args), though an array with no axes may stand for NumPy's scalar. */
+PyObject *call_on_arrays(PyObject *function, small_loops loops, PyObject *const *args,
+                         size_t count);
+
 /* ---- shape.c ---- */
 
 extern PyTypeObject Shape_Type;
@@ -139,6 +156,14 @@ typedef struct {
 static inline graph_tensor *as_tensor(PyObject *value)
 {
     return (graph_tensor *)pobj_borrow_if(value, tensor_type);
+}
+
+static inline bool is_tracked(graph_tensor *tensor)
+{
+    pobj_object_lock(&tensor->head);
+    bool tracked = tensor->requires_grad;
+    pobj_object_unlock(&tensor->head);
+    return tracked;
 }
 
 /* NULL with an exception unless value is an initialised tensor. */

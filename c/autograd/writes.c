@@ -96,22 +96,27 @@ int set_grad(PyObject *self, PyObject *value)
     return 0;
 }
 
+/* False if the owner's .grad is no longer `old`. Only a plain gradient takes later additions. */
+static bool swap_grad(graph_tensor *owner, graph_tensor *old, graph_tensor *grad)
+{
+    set_accumulates(&grad->head, !layout_of(geometry_of(owner)));
+    pobj_field edge = pobj_edge_new(&grad->head, POBJ_STRONG_EDGE);
+    pobj_object_lock(&owner->head);
+    bool unchanged = pobj_edge_target(owner->grad) == (pobj_object *)old;
+    if (unchanged)
+        edge = pobj_edge_swap(&owner->grad, edge);
+    pobj_object_unlock(&owner->head);
+    pobj_edge_drop(edge);
+    return unchanged;
+}
+
 static PyObject *replace_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    graph_tensor *tensor, *old = NULL, *grad;
-    if (!check_count("replace_grad", count, 4) || !(tensor = checked_tensor(args[0])) ||
-        (args[1] != Py_None && !(old = checked_tensor(args[1]))) ||
-        !(grad = checked_tensor(args[2])))
+    graph_tensor *owner, *old, *grad;
+    if (!check_count("replace_grad", count, 3) || !(owner = checked_tensor(args[0])) ||
+        !(old = checked_tensor(args[1])) || !(grad = checked_tensor(args[2])))
         return NULL;
-    set_accumulates(&grad->head, args[3] == Py_True);
-    pobj_field edge = pobj_edge_new(&grad->head, POBJ_STRONG_EDGE);
-    pobj_object_lock(&tensor->head);
-    bool unchanged = pobj_edge_target(tensor->grad) == (pobj_object *)old;
-    if (unchanged)
-        edge = pobj_edge_swap(&tensor->grad, edge);
-    pobj_object_unlock(&tensor->head);
-    pobj_edge_drop(edge);
-    return PyBool_FromLong(unchanged);
+    return PyBool_FromLong(swap_grad(owner, old, grad));
 }
 
 /* 1 if the sum is in place, 0 to try again, 2 if this gradient takes no more, -1 on error. */
@@ -149,12 +154,12 @@ static int try_adding(snapshot *shot, PyObject *addend)
     return outcome;
 }
 
-static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+/* 1 if the sum is in place; 0 if this gradient takes no more, after which its value stays; or -1.
+ */
+static int add_into(PyObject *old, PyObject *addend)
 {
-    graph_tensor *grad = check_count("add_to_grad", count, 2) ? checked_tensor(args[0]) : NULL;
-    if (!grad)
-        return NULL;
-    int outcome = args[1] == Py_None ? 2 : 0;
+    graph_tensor *grad = as_tensor(old);
+    int outcome = addend ? 0 : 2;
     while (outcome == 0) {
         snapshot shot;
         pobj_object_lock(&grad->head);
@@ -162,9 +167,9 @@ static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args,
         pobj_object_unlock(&grad->head);
         if (!accumulates)
             break;
-        if (take_snapshot(args[0], WITH_DATA, &shot) < 0)
-            return NULL;
-        outcome = try_adding(&shot, args[1]);
+        if (take_snapshot(old, WITH_DATA, &shot) < 0)
+            return -1;
+        outcome = try_adding(&shot, addend);
         drop_snapshot(&shot);
         if (outcome == 0) { /* a writer may be waiting to attach again */
             Py_BEGIN_ALLOW_THREADS
@@ -173,7 +178,29 @@ static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args,
     }
     if (outcome != 1)
         set_accumulates(&grad->head, false);
-    return outcome < 0 ? NULL : PyBool_FromLong(outcome == 1);
+    return outcome < 0 ? -1 : outcome == 1;
+}
+
+static PyObject *add_to_grad(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    graph_tensor *owner, *grad;
+    if (!check_count("add_to_grad", count, 2) || !(owner = checked_tensor(args[0])) ||
+        !(grad = checked_tensor(args[1])))
+        return NULL;
+    PyObject *old;
+    while ((old = wrap_field(&owner->head, &owner->grad)) == Py_None)
+        if (swap_grad(owner, NULL, grad))
+            Py_RETURN_NONE;
+    if (!old)
+        return NULL;
+    bool plain = !layout_of(geometry_of(owner));
+    PyObject *addend =
+        plain && report_read(args[1], READ_AS_VALUES) == 0 ? array_of_tensor(args[1]) : NULL;
+    int added = plain && !addend ? -1 : add_into(old, addend);
+    Py_XDECREF(addend);
+    if (added)
+        Py_SETREF(old, added < 0 ? NULL : Py_None);
+    return old;
 }
 
 PyMethodDef write_functions[] = {

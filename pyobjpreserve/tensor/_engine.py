@@ -1,11 +1,12 @@
 """Backward passes. Each runs on the calling thread, with no recursion and no lock.
 
-The native sweep orders the nodes and runs those that are plain ops. It hands the rest to the loop
-here: layers, leaves, and nodes with hooks, packed tensors or anything else on them.
+The native sweep orders the nodes, runs them and collects the leaves' gradients. It hands to the
+loop here only a vertex with extras, such as hooks or packed tensors, or one that ``grad()`` wants.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from . import _native, _warning
 from ._convert import as_constant, is_tensor
 from ._graph import _anomaly, _hooks, _modes
 from ._graph._packing import RECORDED, REPLICATED, this_pass, unpack_saved
-from ._native import Sweep, TensorBase, adopt
+from ._native import Sweep, TensorBase, adopt, begin_sweep
 from ._ops import _rules as rules
 
 if TYPE_CHECKING:
@@ -27,7 +28,18 @@ if TYPE_CHECKING:
 # For grad(): the gradient at each wanted origin, keyed by the id of its owner and its index.
 type Captured = dict[tuple[int, int], Tensor | None]
 
+type Results = list[tuple[Tensor, Tensor]]  # who is to get each gradient
+
 _FLOAT32 = np.dtype("float32")
+
+# All that _arrive and _run_node attend to. A vertex on which these are None does not come to them.
+_native.install("leaf_extras", operator.attrgetter("_grad_hooks"))
+_native.install(
+    "layer_extras",
+    operator.attrgetter(
+        "_grad_hooks", "_grad_retainers", "_packed_saved", "_forward_stack", "_held_storages"
+    ),
+)
 
 
 def backward(
@@ -70,8 +82,9 @@ def grad(
     wanted = tuple(tensor._origin() for tensor in targets)
     retain = bool(create_graph if retain_graph is None else retain_graph)
     blocked = tuple(tensor._origin() for tensor in barred)
-    checking = bool(_modes.current().anomaly)
-    sweep = Sweep(roots, wanted, blocked, retain, bool(create_graph), checking)
+    state = _modes.current()
+    checking = state.anomaly != ()
+    sweep = begin_sweep(roots, wanted, blocked, retain, bool(create_graph), checking, False, None)
     for i, origin in enumerate(wanted):  # before the graph is spent
         if not allow_unused and not sweep.reaches(origin):
             sweep.close()
@@ -80,7 +93,7 @@ def grad(
     keys = [(id(origin[0]), origin[1]) if origin else (0, 0) for origin in wanted]
     captured: Captured = dict.fromkeys(keys)
     _native.call_with_grad(
-        bool(create_graph), _run, sweep, roots, seeds, retain, checking, captured
+        bool(create_graph), _run, sweep, roots, seeds, retain, state, captured, []
     )
     for i, key in enumerate(keys):
         if captured[key] is None and not allow_unused:
@@ -112,7 +125,10 @@ def _gradient_list(given: Any, outputs: tuple[Tensor, ...]) -> Sequence[Any]:
 
 def _seed(output: Tensor, given: Any) -> Any:
     seed = given
-    if not isinstance(given, TensorBase):
+    if isinstance(given, TensorBase):
+        if output._has_shape_of(seed):
+            return seed
+    else:
         dtype = output.dtype if output.dtype.kind == "f" else _FLOAT32
         if given is None:
             ones = np.empty(output.shape, dtype)
@@ -129,8 +145,10 @@ def _seed(output: Tensor, given: Any) -> Any:
 def run_backward(
     outputs: tuple[Tensor, ...], seeds: Sequence[Any], retain_graph: bool, all_or_nothing: bool
 ) -> None:
-    checking = bool(_modes.current().anomaly)
-    sweep = Sweep(outputs, None, (), retain_graph, False, checking, not all_or_nothing)
+    state = _modes.current()
+    results: Results = []
+    retain, checking = bool(retain_graph), state.anomaly != ()
+    sweep = begin_sweep(outputs, None, (), retain, False, checking, not all_or_nothing, results)
     for output in outputs:
         if output.requires_grad:
             break
@@ -140,7 +158,7 @@ def run_backward(
             "parameters, and compute the result outside no_grad()"
         )
     _native.call_with_grad(
-        False, _run, sweep, outputs, seeds, retain_graph, checking, None, all_or_nothing
+        False, _run, sweep, outputs, seeds, retain, state, None, results, all_or_nothing
     )
 
 
@@ -149,43 +167,47 @@ def _run(
     outputs: tuple[Tensor, ...],
     seeds: Sequence[Any],
     retain: bool,
-    checking: bool,
+    state: _modes.State,
     captured: Captured | None,
+    results: Results,
     all_or_nothing: bool = True,
 ) -> None:
     outer = this_pass.scratch
-    results: list[tuple[Tensor, Tensor]] = []
     notes: dict[Any, Any] = {}
     try:
         this_pass.scratch = notes
         if captured is not None and _native.is_grad_enabled():
             notes[RECORDED] = True
         for i, output in enumerate(outputs):
-            sweep.seed(i, _seed(output, seeds[i]))
+            sweep.seed(_seed(output, seeds[i]))
         for vertex, runs in sweep:
             grads = _arrive(sweep, vertex, runs, captured, results)
             if runs:
-                _run_node(sweep, vertex, grads, retain, checking)  # type: ignore[arg-type]
+                _run_node(sweep, vertex, grads, retain, state.anomaly != ())  # type: ignore[arg-type]
             del vertex, grads
             if not all_or_nothing:
-                _accumulate_all(results, notes)
+                _accumulate_all(results, notes, state.replay)
     finally:
         this_pass.scratch = outer  # before any call, at which a Ctrl-C could come
         sweep.close()
-    _accumulate_all(results, notes)
+    _accumulate_all(results, notes, state.replay)
 
 
-def _accumulate_all(results: list[tuple[Tensor, Tensor]], notes: dict[Any, Any]) -> None:
+def _accumulate_all(results: Results, notes: dict[Any, Any], replay: _modes.Replay | None) -> None:
     """Empties the list as it goes, so that each gradient is freed once it has been added."""
     if notes and REPLICATED in notes:
         notes[REPLICATED].check_unshared([tensor for tensor, _ in results])
-    replay = _modes.current().replay
     results.reverse()
     while results:
         tensor, grad = results.pop()
         # The first run of a recomputed function has added to the tensors from outside it.
-        if replay is None or _native.made_since(tensor, replay.began):
-            _accumulate(tensor, grad)
+        if replay is not None and not _native.made_since(tensor, replay.began):
+            continue
+        # Lock-free: a thread that loses the race to another computes its sum again.
+        while (old := _native.add_to_grad(tensor, grad)) is not None:
+            new = _conform(old + grad, tensor.shape, tensor.dtype, tensor._layout, True)
+            if _native.replace_grad(tensor, old, new):
+                break
 
 
 def _arrive(
@@ -193,7 +215,7 @@ def _arrive(
     vertex: Any,
     runs: bool,
     captured: Captured | None,
-    results: list[tuple[Tensor, Tensor]],
+    results: Results,
 ) -> list[Tensor | None]:
     """Take a vertex's complete gradients, run its hooks, and note who is to get them."""
     is_leaf = isinstance(vertex, TensorBase)
@@ -239,30 +261,14 @@ def _run_node(sweep: Sweep, node: Node, grads: list[Any], retain: bool, checking
 def _compute(sweep: Sweep, node: Node, grads: list[Any]) -> list[Any]:
     if grads[0] is None and all(grad is None for grad in grads):
         return []
+    if node._node_op is None:
+        return node._run_layer(grads)
     try:
-        if node._node_op is None:
-            return node._run_layer(grads)
         packed = node._packed_saved
         return sweep.run(grads[0], None if packed is None else unpack_saved(node, packed))
     except BaseException as error:
-        layer = getattr(node, "_layer_class", None)
-        place = f"{layer.__name__}.backward" if layer else f"the backward of {node._node_name()}"
-        add_note(error, f"raised in {place}")
+        add_note(error, f"raised in the backward of {node._node_name()}")
         raise
-
-
-def _accumulate(tensor: Tensor, grad: Tensor) -> None:
-    """Lock-free: a thread that loses the race to another computes its sum again."""
-    plain = tensor._layout is None
-    while True:
-        old = tensor.grad
-        if old is not None and _native.add_to_grad(old, grad._array() if plain else None):
-            return
-        new = grad
-        if old is not None:
-            new = _conform(old + grad, tensor.shape, tensor.dtype, tensor._layout, True)
-        if _native.replace_grad(tensor, old, new, plain):
-            return
 
 
 def note_replicated(layout: Layout) -> None:

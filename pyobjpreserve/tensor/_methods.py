@@ -37,6 +37,15 @@ def operate(op: _native.Op, tensor: Tensor, other: Any, reflected: bool = False)
     return op(other, tensor) if reflected else op(tensor, other)
 
 
+def _set_up_operators() -> None:
+    """TensorBase has these four, and their reflections."""
+    _native.set_operators(rules.ADD, rules.SUBTRACT, rules.MULTIPLY, rules.DIVIDE)
+    _native.install("operate", operate)
+
+
+_set_up_operators()
+
+
 def _augmented(symbol: str, operator: str) -> Callable[[Tensor, Any], Tensor]:
     """``x += y`` and the like bind a new tensor, except that they update a parameter."""
 
@@ -115,38 +124,6 @@ class OpMethods(TableMethods):
     multiply_ = _inplace.multiply_
     zero_ = _inplace.zero_
     copy_ = _inplace.copy_
-
-    def __add__(self: Tensor, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.ADD(self, other)
-        return operate(rules.ADD, self, other)
-
-    def __radd__(self: Tensor, other: Any) -> Tensor:
-        return operate(rules.ADD, self, other, True)
-
-    def __sub__(self: Tensor, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.SUBTRACT(self, other)
-        return operate(rules.SUBTRACT, self, other)
-
-    def __rsub__(self: Tensor, other: Any) -> Tensor:
-        return operate(rules.SUBTRACT, self, other, True)
-
-    def __mul__(self: Tensor, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.MULTIPLY(self, other)
-        return operate(rules.MULTIPLY, self, other)
-
-    def __rmul__(self: Tensor, other: Any) -> Tensor:
-        return operate(rules.MULTIPLY, self, other, True)
-
-    def __truediv__(self: Tensor, other: Any) -> Tensor:
-        if isinstance(other, TensorBase):
-            return rules.DIVIDE(self, other)
-        return operate(rules.DIVIDE, self, other)
-
-    def __rtruediv__(self: Tensor, other: Any) -> Tensor:
-        return operate(rules.DIVIDE, self, other, True)
 
     def __floordiv__(self: Tensor, other: Any) -> Tensor:
         return operate(rules.FLOOR_DIVIDE, self, other)

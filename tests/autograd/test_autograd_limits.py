@@ -8,7 +8,7 @@ import pytest
 from layer_kit import Cube, close, const, layer, leaf, on_thread
 
 import pyobjpreserve.tensor as pt
-from pyobjpreserve.tensor._native import Sweep
+from pyobjpreserve.tensor._native import begin_sweep
 
 
 def nested(value, depth):
@@ -157,7 +157,7 @@ def test_grad_does_not_walk_the_history_of_its_inputs():
     old = Cube.apply(leaf(1) * 2)
     x = old * 1
     y = Cube.apply(x=x * 1)
-    sweep = Sweep((y,), (x._origin(),), (), True, False, False)
+    sweep = begin_sweep((y,), (x._origin(),), (), True, False, False, False, None)
     assert sweep.reaches(x._origin()) and not sweep.reaches(old._origin())
     assert [g.item() for g in pt.grad(y, [x, old], retain_graph=True)] == [192, 192]
     assert [g.item() for g in pt.grad(y, [old, x])] == [192, 192]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..._notes import add_note
 from .. import _nests
 from .._convert import is_tensor
 from .._graph import _modes
@@ -169,16 +170,17 @@ class PyLayerContext(Node):
     def _run_layer(self, grads: list[Tensor | None]) -> list[Any]:
         layer = self._layer_class
         try:
-            if len(grads) == 1 and self._output_nest is None:
-                returned = call_layer(layer, False, layer.backward, self, (grads[0],), None)
-            else:
-                arguments = _slots.backward_arguments(self, grads)
-                returned = call_layer(layer, False, layer.backward, self, tuple(arguments), None)
+            several = len(grads) > 1 or self._output_nest is not None
+            arguments = _slots.backward_arguments(self, grads) if several else grads
+            returned = call_layer(layer, False, layer.backward, self, tuple(arguments), None)
+            plain = self._input_slots is None and self._accept_plain(returned)
+            return plain or _slots.input_gradients(self, returned)
+        except BaseException as error:
+            add_note(error, f"raised in {layer.__name__}.backward")
+            raise
         finally:
             if self._packed_saved is not None and this_pass.scratch:
                 this_pass.scratch.pop(self, None)
-        plain = self._input_slots is None and self._accept_plain(returned)
-        return plain or _slots.input_gradients(self, returned)
 
     def _forget_saved(self) -> None:
         if self._packed_saved is not None or self._held_storages is not None:
