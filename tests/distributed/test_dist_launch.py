@@ -245,6 +245,7 @@ def test_a_ctrl_c_at_any_step_of_the_launcher_ends_every_rank():
         ranks.append(threading.current_thread())
         for _ in range(20):
             dist.barrier()
+            time.sleep(0.001)
 
     def profile(frame, event, _):
         is_a_step = event == "c_return" and frame.f_code.co_filename == _threads.__file__
