@@ -19,7 +19,7 @@ typedef struct {
 struct Op {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *name, *forward;
+    PyObject *name, *forward, *specs;
     small_loops loops; /* of forward */
     bool variadic;     /* the last rule serves all further arguments */
     Py_ssize_t rule_count;

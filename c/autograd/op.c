@@ -299,6 +299,7 @@ static PyObject *op_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(k
     op->loops = small_loops_of(forward);
     op->rule_count = count;
     op->rules = rules;
+    op->specs = Py_NewRef(specs);
     op->name = Py_NewRef(name);
     pobj_keep_forever(op->forward = forward);
     pobj_keep_forever((PyObject *)op);
@@ -307,6 +308,7 @@ static PyObject *op_new(PyTypeObject *cls, PyObject *args, PyObject *Py_UNUSED(k
 
 static PyMemberDef op_members[] = {
     {"name", Py_T_OBJECT_EX, offsetof(Op, name), Py_READONLY, NULL},
+    {"rules", Py_T_OBJECT_EX, offsetof(Op, specs), Py_READONLY, NULL},
     {"forward", Py_T_OBJECT_EX, offsetof(Op, forward), Py_READONLY, NULL},
     {0},
 };

@@ -142,6 +142,7 @@ class NodeBase(Wrapper):
 class Op:
     name: str
     forward: Callable[..., Any]
+    rules: tuple[tuple[Callable[..., Any], tuple[int, ...]] | None, ...]
     def __new__(
         cls,
         name: str,
