@@ -1,7 +1,7 @@
 """Python wrappers that live exactly as long as either Python or native code needs them."""
 
-from . import userdata
-from ._handle import Handle
+from . import bind, userdata
+from ._handles import Handle
 from ._include import get_ffi_builder, get_include
 from ._object import Object, RefList, RefSet, counts
 from ._runtime import Field, Ref, WeakField, WeakRef, drain, live_count
@@ -17,6 +17,7 @@ __all__ = [
     "RefSet",
     "WeakField",
     "WeakRef",
+    "bind",
     "counts",
     "drain",
     "get_ffi_builder",

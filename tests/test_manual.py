@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 RUNNABLE = [
+    "bind.md",
     "guards.md",
     "handles.md",
     "README.md",

@@ -64,6 +64,7 @@ enum {
     POBJ_QUEUED = 1 << 7,    /* in the deferred queue */
     POBJ_HOSTED = 1 << 8,    /* holds host references: destroy it on an attached thread */
     POBJ_SHARD_SHIFT = 9,    /* six bits: its part of the registry */
+    POBJ_WATCHED = 1 << 15,  /* pobj_watcher hears of each release */
     POBJ_KEY_SHIFT = 16,     /* the rest: the key of first_keyed, or zero */
 };
 
@@ -111,6 +112,9 @@ static inline pobj_field pobj_edge_of(pobj_object *owned) { return (pobj_field){
 enum {
     POBJ_UNCOUNTED = 1 << 16, /* left out of pobj_live_count() */
     POBJ_FINAL = 1 << 17,     /* cannot be a base */
+    /* These two begin with a pobj_held. */
+    POBJ_HANDLE = 1 << 18,
+    POBJ_CONTAINER = 1 << 19,
 };
 
 struct pobj_type {
@@ -163,6 +167,9 @@ extern _Atomic bool pobj_sealed;
 
 /* When set, gives each new object its site. */
 extern _Atomic(uint32_t (*)(void)) pobj_tracker;
+
+/* Set before any object is POBJ_WATCHED. Called attached, with the reference still owned. */
+extern void (*pobj_watcher)(pobj_object *object);
 
 /* ---- lock.c ---- */
 
@@ -243,6 +250,38 @@ void pobj_keyed_visit(pobj_object *owner, pobj_visitor visitor, void *arg);
 /* Frees the table, if there is one, once the fields are released. */
 void pobj_keyed_dispose(pobj_object *owner);
 
+/* ---- holders.c ---- */
+
+typedef struct pobj_holders pobj_holders;
+
+typedef struct {
+    pobj_object head;
+    pobj_holders *holders;
+} pobj_held;
+
+/* Zero before the first step. */
+typedef struct {
+    size_t generation, left;
+} pobj_holder_cursor;
+
+bool pobj_add_holder(pobj_held *held, pobj_object *holder);
+
+/* Call before Python gives the holder a strong edge to the target. False if memory ran out. */
+static inline bool pobj_note_edge(pobj_object *holder, pobj_object *target)
+{
+    const int either = POBJ_HANDLE | POBJ_CONTAINER;
+    int from = holder->type->options & either, to = from && target ? target->type->options : 0;
+    return !(to & either) || !((from | to) & POBJ_HANDLE) ||
+           pobj_add_holder((pobj_held *)target, holder);
+}
+
+/* A weak reference to the next possible holder, newest first, or NULL. One may come twice. */
+pobj_object *pobj_next_holder(pobj_held *held, pobj_holder_cursor *cursor);
+/* Forgets a holder that will never matter again, if that takes no search. */
+void pobj_drop_holder(pobj_held *held, pobj_object *holder);
+/* For the object's destruction. */
+void pobj_forget_holders(pobj_held *held);
+
 /* ---- list.c ---- */
 
 /* A malloc'd array of owned references to the items at one moment. NULL if memory ran out. */
@@ -280,7 +319,11 @@ void pobj_registry_forget_walk(void);
 
 /* Hands an attached thread the caller's strong reference or, at count zero, the destruction. */
 void pobj_defer(pobj_object *object);
+/* pobj_release of a wrapped object, but it runs no other code on an attached thread either. */
+void pobj_release_later(pobj_object *object);
 bool pobj_deferred_pending(void);
+/* How many entries consumers have ever taken, and whether this thread is carrying one out. */
+uint64_t pobj_deferred_begun(bool *by_this_thread);
 /* The entries that no consumer has taken yet. It may be out of date at once. */
 extern _Atomic size_t pobj_backlog;
 /* For how many seconds there has been a backlog. */

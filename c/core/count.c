@@ -9,6 +9,7 @@
 #include <stdio.h>
 
 _Atomic bool pobj_sealed;
+void (*pobj_watcher)(pobj_object *);
 
 void pobj_fatal(const char *what, const pobj_object *object)
 {
@@ -52,15 +53,23 @@ uint64_t pobj_try_retain(pobj_object *object)
     return word;
 }
 
+static POBJ_APART void before_release(pobj_object *object, uint32_t flags)
+{
+    /* The collector reads one count after another, and only detached threads run meanwhile. One
+     * that moved on to an object that has been read must not vanish from one that has not. */
+    if ((flags & POBJ_MIRRORED) && atomic_load(&pobj_sealed) && !pobj_host_attached())
+        atomic_fetch_or(&object->flags, POBJ_TOUCHED);
+    if ((flags & POBJ_WATCHED) && pobj_host_attached())
+        pobj_watcher(object);
+}
+
 POBJ_HOT void pobj_release(pobj_object *object)
 {
     if (!object)
         return;
-    /* The collector reads one count after another, and only detached threads run meanwhile. One
-     * that moved on to an object that has been read must not vanish from one that has not. */
-    if (POBJ_UNLIKELY(atomic_load(&object->flags) & POBJ_MIRRORED) && atomic_load(&pobj_sealed) &&
-        !pobj_host_attached())
-        atomic_fetch_or(&object->flags, POBJ_TOUCHED);
+    uint32_t flags = atomic_load(&object->flags);
+    if (POBJ_UNLIKELY(flags & (POBJ_MIRRORED | POBJ_WATCHED)))
+        before_release(object, flags);
     uint64_t word = atomic_load(&object->word);
     for (;;) {
         if (POBJ_UNLIKELY(!pobj_shareable(word)))

@@ -42,6 +42,32 @@ POBJ_APART void pobj_defer(pobj_object *object)
     pobj_host_wake();
 }
 
+void pobj_release_later(pobj_object *object)
+{
+    if (!object || !pobj_host_attached()) {
+        pobj_release(object);
+        return;
+    }
+    uint64_t word = atomic_load(&object->word);
+    while (POBJ_STRONG(word) > 2)
+        if (atomic_compare_exchange_weak(&object->word, &word, word - 1))
+            return;
+    if (!pobj_shareable(word))
+        pobj_fatal("strong count underflow", object);
+    pobj_defer(object);
+}
+
+uint64_t pobj_deferred_begun(bool *by_this_thread)
+{
+    pobj_lock_take(&queue.lock);
+    uint64_t begun = queue.left;
+    *by_this_thread = false;
+    for (taken *entry = queue.running; entry; entry = entry->next)
+        *by_this_thread |= entry->thread == pobj_thread_id();
+    pobj_lock_drop(&queue.lock);
+    return begun;
+}
+
 bool pobj_deferred_pending(void)
 {
     pobj_lock_take(&queue.lock);

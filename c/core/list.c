@@ -10,7 +10,7 @@ typedef struct {
 } block;
 
 typedef struct {
-    pobj_object head;
+    pobj_held held;
     block *items;
 } list_object;
 
@@ -23,12 +23,16 @@ static void visit_items(pobj_object *object, pobj_visitor visitor, void *arg)
         visitor(&items->slots[items->start + i], "", (int64_t)i, arg);
 }
 
-static void free_items(pobj_object *object) { free(((list_object *)object)->items); }
+static void free_items(pobj_object *object)
+{
+    pobj_forget_holders((pobj_held *)object);
+    free(((list_object *)object)->items);
+}
 
 pobj_type pobj_list_type = {
     .name = "pyobjpreserve.RefList",
     .size = sizeof(list_object),
-    .options = POBJ_FINAL,
+    .options = POBJ_FINAL | POBJ_CONTAINER,
     .flags = POBJ_LINKED,
     .visit = visit_items,
     .dispose = free_items,
@@ -59,7 +63,7 @@ static pobj_field *slot_at(block *items, ptrdiff_t index)
 
 static bool make_room(list_object *list)
 {
-    POBJ_ASSERT_LOCKED(list->head.lock);
+    POBJ_ASSERT_LOCKED(list->held.head.lock);
     block *old = list->items;
     if (old && old->end < old->capacity)
         return true;

@@ -12,7 +12,7 @@ typedef struct {
 } table;
 
 typedef struct {
-    pobj_object head;
+    pobj_held held;
     table *items;
 } set_object;
 
@@ -24,12 +24,16 @@ static void visit_items(pobj_object *object, pobj_visitor visitor, void *arg)
             visitor(&items->slots[i], "{...}", -1, arg);
 }
 
-static void free_table(pobj_object *object) { free(((set_object *)object)->items); }
+static void free_table(pobj_object *object)
+{
+    pobj_forget_holders((pobj_held *)object);
+    free(((set_object *)object)->items);
+}
 
 pobj_type pobj_set_type = {
     .name = "pyobjpreserve.RefSet",
     .size = sizeof(set_object),
-    .options = POBJ_FINAL,
+    .options = POBJ_FINAL | POBJ_CONTAINER,
     .flags = POBJ_LINKED,
     .visit = visit_items,
     .dispose = free_table,
@@ -81,7 +85,7 @@ static table *new_table(size_t room)
 
 static bool rehash(set_object *set)
 {
-    POBJ_ASSERT_LOCKED(set->head.lock);
+    POBJ_ASSERT_LOCKED(set->held.head.lock);
     table *old = set->items, *items = new_table(old ? old->size + 1 : 1);
     if (!items)
         return false;

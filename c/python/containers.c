@@ -12,6 +12,13 @@ static PyObject *no_such_item(void)
     return NULL;
 }
 
+/* The native object of a value that is about to become an item. NULL with an exception. */
+static pobj_object *new_item(pobj_object *container, PyObject *value, const char *what)
+{
+    pobj_object *item = container ? native_checked(value, what) : NULL;
+    return item && !pobj_note_edge(container, item) ? (pobj_object *)PyErr_NoMemory() : item;
+}
+
 /* __init__(items=()). The format ends with the name of the class. */
 static int fill(pobj_object *container, PyObject *args, PyObject *kwargs, const char *format,
                 int (*assign)(pobj_object *, pobj_object *const *, size_t))
@@ -26,7 +33,8 @@ static int fill(pobj_object *container, PyObject *args, PyObject *kwargs, const 
     size_t count = (size_t)PyTuple_GET_SIZE(items), done = 0;
     pobj_object **natives = pobj_alloc((count + 1) * sizeof *natives);
     while (natives && done < count &&
-           (natives[done] = native_checked(PyTuple_GET_ITEM(items, done), strchr(format, ':') + 1)))
+           (natives[done] =
+                new_item(container, PyTuple_GET_ITEM(items, done), strchr(format, ':') + 1)))
         done++;
     if (!natives || (done == count && assign(container, natives, count) != POBJ_OK))
         PyErr_NoMemory();
@@ -42,7 +50,7 @@ static int list_init(PyObject *self, PyObject *args, PyObject *kwargs)
 
 static PyObject *list_append(PyObject *self, PyObject *value)
 {
-    pobj_object *list = list_of(self), *item = list ? native_checked(value, "RefList") : NULL;
+    pobj_object *list = list_of(self), *item = new_item(list, value, "RefList");
     if (!item)
         return NULL;
     return pobj_list_append(list, item) == POBJ_OK ? Py_NewRef(Py_None) : PyErr_NoMemory();
@@ -121,7 +129,7 @@ static int list_assign(PyObject *self, PyObject *key, PyObject *value)
     pobj_object *list = PyErr_Occurred() ? NULL : list_of(self);
     if (!list)
         return -1;
-    pobj_object *item = value ? native_checked(value, "RefList") : pobj_list_pop(list, index);
+    pobj_object *item = value ? new_item(list, value, "RefList") : pobj_list_pop(list, index);
     if (value && !item)
         return -1;
     bool found = value ? pobj_list_set(list, index, item) == POBJ_OK : item != NULL;
@@ -161,7 +169,7 @@ static int set_init(PyObject *self, PyObject *args, PyObject *kwargs)
 
 static PyObject *set_add(PyObject *self, PyObject *value)
 {
-    pobj_object *set = set_of(self), *item = set ? native_checked(value, "RefSet") : NULL;
+    pobj_object *set = set_of(self), *item = new_item(set, value, "RefSet");
     if (!item)
         return NULL;
     return pobj_set_add(set, item) < 0 ? PyErr_NoMemory() : Py_NewRef(Py_None);

@@ -5,38 +5,56 @@
  * extra thread for os.fork() to warn about. */
 #include "runtime.h"
 
-enum { POLL_MICROSECONDS = 1000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20 };
+enum { POLL_MICROSECONDS = 1000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20, MOST_EXTRA_THREADS = 8 };
 
-static _Atomic bool running;
+static _Atomic bool running, collection_wanted;
+static _Atomic unsigned extra_threads;
 static POBJ_THREAD_LOCAL bool is_drain_thread;
 /* Held across fork(): one inside glibc's pthread_create leaves the child a double free. */
 static pobj_lock starting;
+
+static bool has_work(void) { return pobj_deferred_pending() || atomic_load(&collection_wanted); }
 
 static void drain_thread(void)
 {
     is_drain_thread = true;
     for (int idle = 0; gate_is_open(); idle++) {
         attachment ticket;
-        if (pobj_deferred_pending() && attach(&ticket)) {
+        if (has_work() && attach(&ticket)) {
             pobj_deferred_run(gate_is_open);
+            if (atomic_exchange(&collection_wanted, false))
+                PyGC_Collect();
             detach(&ticket);
             idle = 0;
         } else if (idle >= IDLE_POLLS) {
             POBJ_PAUSE("drain: about to resign");
             /* Resign first, then look: pobj_defer pushes first, then looks at `running`. */
             atomic_store(&running, false);
-            if (!pobj_deferred_pending() || Py_IsFinalizing() || atomic_exchange(&running, true))
+            if (!has_work() || Py_IsFinalizing() || atomic_exchange(&running, true))
                 break;
         }
         pobj_sleep(POLL_MICROSECONDS);
     }
 }
 
-static POBJ_COLD bool start_thread(void)
+static void extra_thread(void)
+{
+    attachment ticket;
+    uint32_t epoch = atomic_load(&pobj_fork_epoch);
+    if (attach(&ticket)) {
+        while (pobj_deferred_pending() && gate_is_open())
+            pobj_deferred_run(gate_is_open);
+        detach(&ticket);
+    }
+    if (epoch == atomic_load(&pobj_fork_epoch))
+        atomic_fetch_sub(&extra_threads, 1);
+}
+
+static POBJ_COLD bool start_thread(void (*run)(void))
 {
     pobj_lock_take(&starting);
     POBJ_PAUSE("drain: starting");
-    bool started = pobj_thread_start(drain_thread, STACK_BYTES); /* it runs finalizers */
+    bool started = pobj_thread_start(run, STACK_BYTES); /* it runs finalizers */
     pobj_lock_drop(&starting);
     return started;
 }
@@ -45,8 +63,23 @@ void pobj_host_wake(void)
 {
     if (atomic_load(&running) || !gate_is_open() || atomic_exchange(&running, true))
         return;
-    if (!start_thread()) /* the next release, collection or drain() will do the work */
+    if (!start_thread(drain_thread)) /* the next release, collection or drain() will do the work */
         atomic_store(&running, false);
+}
+
+bool drain_add_thread(void)
+{
+    if (atomic_fetch_add(&extra_threads, 1) < MOST_EXTRA_THREADS && start_thread(extra_thread))
+        return true;
+    atomic_fetch_sub(&extra_threads, 1);
+    return false;
+}
+
+void drain_collect_soon(bool wanted)
+{
+    atomic_store(&collection_wanted, wanted);
+    if (wanted)
+        pobj_host_wake();
 }
 
 static void before_fork(void) { pobj_lock_take(&starting); }
@@ -55,6 +88,7 @@ static void after_fork(void) { pobj_lock_drop(&starting); }
 static void after_fork_in_child(void)
 {
     atomic_store(&running, is_drain_thread);
+    atomic_store(&extra_threads, 0);
     after_fork();
 }
 

@@ -108,7 +108,8 @@ static POBJ_HOT int field_set(PyObject *self, PyObject *instance, PyObject *valu
     }
     if (field->type) {
         pobj_field_store(owner, (pobj_field *)((char *)owner + field->offset), target);
-    } else if (pobj_keyed_store(owner, field->key, target, field->flags) != POBJ_OK) {
+    } else if ((!field->flags && !pobj_note_edge(owner, target)) ||
+               pobj_keyed_store(owner, field->key, target, field->flags) != POBJ_OK) {
         PyErr_NoMemory();
         return -1;
     }

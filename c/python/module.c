@@ -1,5 +1,5 @@
 /* pyobjpreserve._runtime: the process's one copy of the library. */
-#include "runtime.h"
+#include "../handles/handle.h"
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *value)
 {
@@ -49,9 +49,9 @@ static int check_interpreter(void)
 /* Once for the process, however often the module is imported. Imports of it do not overlap. */
 static int setup(void)
 {
-    static int (*const steps[])(void) = {refcount_setup,   classes_setup,  drain_setup,
-                                         gate_setup,       verdicts_setup, mirror_setup,
-                                         collection_setup, shutdown_setup, handles_setup};
+    static int (*const steps[])(void) = {refcount_setup, classes_setup,    drain_setup,
+                                         gate_setup,     verdicts_setup,   mirror_setup,
+                                         handles_setup,  collection_setup, shutdown_setup};
     static size_t done;
     for (; done < sizeof steps / sizeof *steps; done++)
         if (steps[done]() < 0)
@@ -61,20 +61,15 @@ static int setup(void)
 
 static int exec_module(PyObject *module)
 {
-    PyTypeObject *types[] = {&Wrapper_Type, &NativeType_Type, &Field_Type,    &WeakField_Type,
-                             &Ref_Type,     &WeakRef_Type,    &ListBase_Type, &SetBase_Type,
-                             &Member_Type,  &Box_Type,        &Lease_Type,    &HandleBase_Type,
-                             &Borrow_Type};
+    PyTypeObject *types[] = {
+        &Wrapper_Type,  &NativeType_Type, &Field_Type,  &WeakField_Type, &Ref_Type,   &WeakRef_Type,
+        &ListBase_Type, &SetBase_Type,    &Member_Type, &Box_Type,       &Lease_Type,
+    };
     PyMethodDef *groups[] = {functions, class_functions, drain_functions, census_functions,
                              pointer_functions};
-    if (check_interpreter() < 0 || setup() < 0)
+    if (check_interpreter() < 0 || setup() < 0 || handles_export(module) < 0 ||
+        add_to_module(module, types, Py_ARRAY_LENGTH(types), groups, Py_ARRAY_LENGTH(groups)) < 0)
         return -1;
-    for (size_t i = 0; i < sizeof types / sizeof *types; i++)
-        if (PyModule_AddType(module, types[i]) < 0)
-            return -1;
-    for (size_t i = 0; i < sizeof groups / sizeof *groups; i++)
-        if (PyModule_AddFunctions(module, groups[i]) < 0)
-            return -1;
     if (PyModule_Add(module, "prompt_free", PyBool_FromLong(refcount_merges())) < 0)
         return -1;
     return add_capsules(module);

@@ -77,18 +77,18 @@ int read_pointer(PyObject *value, uintptr_t *address)
 {
     *address = 0;
     if (value == Py_None) /* how ctypes gives a NULL c_void_p */
-        return 0;
+        return FORM_INT;
     if (PyLong_Check(value) && !PyBool_Check(value)) {
         *address = (uintptr_t)PyLong_AsSize_t(value);
         if (*address != UINTPTR_MAX || !PyErr_Occurred())
-            return 0;
+            return FORM_INT;
         PyErr_SetString(PyExc_ValueError, "an address cannot be negative, or wider than a pointer");
         return -1;
     }
     const cffi_backend *backend = atomic_load(&cffi);
     if (!backend || !PyObject_TypeCheck(value, (PyTypeObject *)backend->cdata_class)) {
         if (PyObject_CheckBuffer(value) && read_ctypes_pointer(value, address))
-            return 0;
+            return FORM_CTYPES;
         if (!(backend = get_cffi()) ||
             !PyObject_TypeCheck(value, (PyTypeObject *)backend->cdata_class)) {
             if (!PyErr_Occurred())
@@ -99,7 +99,12 @@ int read_pointer(PyObject *value, uintptr_t *address)
         }
     }
     *address = (uintptr_t)backend->to_pointer(value, backend->void_pointer);
-    return !*address && PyErr_Occurred() ? -1 : 0;
+    return !*address && PyErr_Occurred() ? -1 : FORM_CFFI;
+}
+
+PyObject *cffi_gc(PyObject *cdata, PyObject *destructor)
+{
+    return PyObject_Vectorcall(atomic_load(&cffi)->gc, (PyObject *[]){cdata, destructor}, 2, NULL);
 }
 
 /* ---- pyobjpreserve.ffi ---- */
@@ -163,11 +168,10 @@ static PyObject *to_cdata(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     PyObject *pointer = cdata_of(value, "to_cdata()");
     if (!pointer || value == Py_None)
         return pointer;
-    PyObject *call[] = {pointer, lease_new(native_of(value))};
-    PyObject *owner = call[1] ? PyObject_Vectorcall(atomic_load(&cffi)->gc, call, 2, NULL) : NULL;
-    if (call[1] && !owner)
-        lease_end(call[1]);
-    Py_XDECREF(call[1]);
+    PyObject *lease = lease_new(native_of(value)), *owner = lease ? cffi_gc(pointer, lease) : NULL;
+    if (lease && !owner)
+        lease_end(lease);
+    Py_XDECREF(lease);
     Py_DECREF(pointer);
     return owner;
 }
@@ -221,7 +225,7 @@ static PyObject *userdata_new(PyObject *Py_UNUSED(module), PyObject *value)
 static pobj_object *object_at(PyObject *pointer)
 {
     uintptr_t address;
-    if (read_pointer(pointer, &address) == 0 && !address)
+    if (read_pointer(pointer, &address) >= 0 && !address)
         PyErr_SetString(PyExc_ValueError, "the user data is NULL");
     return PyErr_Occurred() ? NULL : (pobj_object *)address;
 }
@@ -241,7 +245,7 @@ static PyObject *userdata_release(PyObject *Py_UNUSED(module), PyObject *pointer
 
 static PyObject *release_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    return PyLong_FromSize_t((uintptr_t)pobj_release);
+    return PyLong_FromSize_t((uintptr_t)pobj_release_later);
 }
 
 PyMethodDef pointer_functions[] = {

@@ -11,6 +11,13 @@
 /* For PyMethodDef entries whose function has another signature than PyCFunction. */
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
+/* ---- setup.c ---- */
+
+/* A new reference, or NULL with an exception. */
+PyObject *import_attribute(const char *module, const char *name);
+int add_to_module(PyObject *module, PyTypeObject **types, size_t type_count, PyMethodDef **groups,
+                  size_t group_count);
+
 /* ---- wrapper.c ---- */
 
 /* How every wrapper begins. */
@@ -115,13 +122,15 @@ static inline bool has_native(PyObject *value)
     return is_wrapper(value) || Py_TYPE(value)->tp_traverse == wrapper_traverse;
 }
 
-/* ---- handle_class.c, pointers.c, arguments.c ---- */
+/* ---- pointers.c, arguments.c ---- */
 
-extern PyTypeObject HandleBase_Type, Borrow_Type;
+typedef enum { FORM_INT = 1, FORM_CTYPES = 2, FORM_CFFI = 4 } pointer_form;
+
 extern PyMethodDef pointer_functions[];
-int handles_setup(void);
-/* The address in a cdata, a ctypes pointer, an int or None. 0, or -1 with an exception. */
+/* The address in a cdata, a ctypes pointer, an int or None. Its form, or -1 with an exception. */
 int read_pointer(PyObject *value, uintptr_t *address);
+/* ffi.gc(cdata, destructor), for what read_pointer has found to be a cdata. */
+PyObject *cffi_gc(PyObject *cdata, PyObject *destructor);
 /* PyArg_ParseTupleAndKeywords for the arguments of a fast call. 0, or -1 with an exception. */
 int parse_fast_call(PyObject *const *args, Py_ssize_t count, PyObject *names, const char *format,
                     char **keywords, ...);
@@ -175,6 +184,10 @@ int register_callback(const char *module, const char *owner, const char *method,
 
 extern PyMethodDef drain_functions[];
 int drain_setup(void);
+/* Starts a thread to work beside those that a finalizer blocks. False if there are enough. */
+bool drain_add_thread(void);
+/* Asks the drain thread for a full collection, or withdraws that. */
+void drain_collect_soon(bool wanted);
 
 /* ---- mirror.c ---- */
 
@@ -193,17 +206,24 @@ uint64_t mirror_free_word(pobj_object *object);
 /* ---- collection.c ---- */
 
 extern PyMethodDef collection_callback; /* for gc.callbacks */
-extern _Atomic bool collector_needs_help;
 int collection_setup(void);
-void pace_actively(void);
-/* For a caller that must run no finalizer. It may detach for a moment. */
-void pace_passively(void);
+/* Hooks for c/handles. Both run on the collecting thread while the mirror stands: the first before
+ * CPython looks for garbage, and the second once it has finished. */
+extern void (*collection_began)(void), (*collection_is_ending)(void);
 
-/* As pobj_pace(). */
+/* ---- pacing.c ---- */
+
+/* The thread of a collection that others should not outrun, or zero. */
+extern _Atomic uintptr_t outrun_collector;
+/* Sleeps, detached. */
+void nap(uint32_t microseconds);
+void slow_down(void);
+
+/* Call before making an object. It runs no other code, but may detach for a moment. */
 static inline void pace(void)
 {
-    if (POBJ_UNLIKELY(atomic_load(&pobj_backlog) || atomic_load(&collector_needs_help)))
-        pace_actively();
+    if (POBJ_UNLIKELY(atomic_load(&pobj_backlog) || atomic_load(&outrun_collector)))
+        slow_down();
 }
 
 /* ---- upgrade.c ---- */
@@ -222,6 +242,8 @@ void verdicts_close(void);
 /* ---- shutdown.c ---- */
 
 int shutdown_setup(void);
+/* A mirrored collection while the interpreter is finalizing. */
+void collect_at_exit(void);
 
 /* ---- capsules.c ---- */
 

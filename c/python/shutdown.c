@@ -8,7 +8,7 @@
 
 static PyObject *gc_callbacks; /* the list that the collector reads */
 
-static void collect_at_exit(PyObject *Py_UNUSED(capsule))
+void collect_at_exit(void)
 {
     if (!Py_IsFinalizing() || !pobj_live_count())
         return;
@@ -25,10 +25,12 @@ static void collect_at_exit(PyObject *Py_UNUSED(capsule))
     PyErr_SetRaisedException(pending);
 }
 
+static void collect_when_dropped(PyObject *Py_UNUSED(capsule)) { collect_at_exit(); }
+
 static int plant_collection(const char *name)
 {
     PyObject *module = PyImport_ImportModule(name);
-    PyObject *capsule = module ? PyCapsule_New(gc_callbacks, NULL, collect_at_exit) : NULL;
+    PyObject *capsule = module ? PyCapsule_New(gc_callbacks, NULL, collect_when_dropped) : NULL;
     int status = capsule ? PyModule_Add(module, "__pyobjpreserve_exit__", capsule) : -1;
     Py_XDECREF(module);
     return status;
@@ -44,8 +46,6 @@ static PyObject *before_exit(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(igno
 int shutdown_setup(void)
 {
     static PyMethodDef hook = {"pyobjpreserve_before_exit", before_exit, METH_NOARGS, NULL};
-    PyObject *gc = PyImport_ImportModule("gc");
-    Py_XSETREF(gc_callbacks, gc ? PyObject_GetAttrString(gc, "callbacks") : NULL);
-    Py_XDECREF(gc);
+    Py_XSETREF(gc_callbacks, import_attribute("gc", "callbacks"));
     return gc_callbacks ? register_callback("atexit", NULL, "register", &hook) : -1;
 }

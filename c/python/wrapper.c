@@ -73,7 +73,7 @@ PyObject *pobj_wrap(pobj_object *object)
         PyErr_SetString(PyExc_ReferenceError, "pobj_wrap() was given a destroyed object");
         return NULL;
     }
-    pace_passively();
+    pace();
     PyTypeObject *cls = class_of_native_type(object->type);
     PyObject *fresh = cls ? wrapper_allocate(cls, object) : NULL;
     if (!fresh)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from .. import _runtime
-from .._handle import describe_pointer
+from .._handles import describe_pointer
 from .._object import Object, counts
 from ._names import attributes, edge_name
 

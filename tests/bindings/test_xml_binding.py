@@ -51,13 +51,13 @@ def test_elements_move_and_mistakes_are_refused(xml):
 def test_in_garbage_xmlfreenode_runs_before_xmlfreedoc(xml, monkeypatch):
     order = []
     for cls in (xml.Document, xml.Attic):
-        family, free, _ = cls.__handle__
+        free = cls.__handle__.free
 
         def logged(pointer, name=cls.__name__, free=free):
             order.append(name)
             free(pointer)
 
-        monkeypatch.setattr(cls, "__handle__", (family, logged, None))
+        monkeypatch.setattr(cls, "__handle__", cls.__handle__._replace(free=logged))
     ref = weakref.ref(xml.Document(TEXT).new_element("loose"))
     gc.collect()
     assert (ref(), order) == (None, ["Attic", "Document"])

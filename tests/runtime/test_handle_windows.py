@@ -6,6 +6,7 @@ import threading
 
 from isolation import LACKING, in_fork, isolated
 from pauses import Paused
+from specimens import unbiased
 
 import pyobjpreserve as po
 
@@ -41,7 +42,7 @@ def test_of_waits_for_a_handle_that_another_thread_is_creating():
 
 @isolated(hooks=True)
 def test_a_handle_that_is_being_freed_is_not_found_and_makes_way():
-    box = [Thing(1)]
+    box = [unbiased(Thing, 1)]
     dying = Paused("dealloc: about to disown", box.clear)
     assert Thing.find(1) is None
     successor = Thing.of(1)

@@ -37,15 +37,19 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_pointer_of_any_form_is_kept_as_given_found_and_freed_once(form):
+def test_a_pointer_of_any_form_keeps_its_form_and_is_found_and_freed_once(form):
     Thing, freed = family()
     thing = Thing(pointer := FORMS[form](4096))
     thing.note = "kept"
-    assert thing.pointer is pointer and not thing.closed and thing.owner is None
+    assert isinstance(thing.pointer, type(pointer)) and Thing.find(thing.pointer) is thing
+    assert not thing.closed and thing.owner is None
     assert Thing.find(4096) is Thing.find(FORMS[form](4096)) is Thing.of(pointer) is thing
     assert repr(thing) == "<Thing 0x1000>"
     del thing
-    assert len(freed) == 1 and freed[0] is pointer and Thing.find(pointer) is None
+    assert Thing.find(pointer) is None
+    assert [type(each) for each in freed] == [type(pointer)] and repr(
+        Thing(freed[0])
+    ) == "<Thing 0x1000>"
     assert Thing.of(FORMS[form](0)) is Thing.find(FORMS[form](0)) is None
     with pytest.raises(ValueError, match="NULL"):
         Thing(FORMS[form](0))

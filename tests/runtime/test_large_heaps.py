@@ -8,7 +8,7 @@ import weakref
 from pathlib import Path
 
 from isolation import in_fork, isolated
-from specimens import Node, is_whole, once_mirrored, ring, unbiased
+from specimens import Mortal, Node, eventually, is_whole, once_mirrored, ring, unbiased
 
 import pyobjpreserve as po
 from stress.native import borrow, detached, foreign, unwrap
@@ -167,7 +167,7 @@ def test_the_backlog_of_deferred_releases_is_bounded():
 
 
 @isolated()
-def test_a_thread_that_makes_objects_takes_over_from_a_blocked_drain_thread():
+def test_a_thread_that_makes_objects_gets_help_for_a_blocked_drain_thread_and_frees_nothing():
     entered, leave = threading.Event(), threading.Event()
 
     class Blocking(po.Object):
@@ -177,11 +177,10 @@ def test_a_thread_that_makes_objects_takes_over_from_a_blocked_drain_thread():
 
     foreign.release(unwrap(unbiased(Blocking)))
     entered.wait()
-    ref = weakref.ref(large := Node())
-    pointer = unwrap(large)
-    del large
-    foreign.release(pointer)
+    freed_on = []
+    foreign.release(unwrap(unbiased(Mortal, lambda _: freed_on.append(threading.get_ident()))))
     time.sleep(0.02)
     Node()
-    assert ref() is None
+    eventually(lambda: freed_on)
+    assert freed_on != [threading.get_ident()]
     leave.set()

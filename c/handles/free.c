@@ -1,0 +1,236 @@
+/* Deciding that a handle's time has come, and calling its `free` exactly once (G13).
+ *
+ * A handle is freed once it is closed, has no use, and no other handle must go first (holders.c).
+ * Whoever takes away one of those obstacles calls settle() afterwards. Any threads may do so at
+ * once, and the one that sets HANDLE_DUE has the free. It runs it, or leaves it to the thread that
+ * has the tree's lock or that made the handle. Nothing here waits.
+ *
+ * The caller always holds the wrapper, so `free` finds the handle whole. What a free lets go on is
+ * worked through in a loop, so a chain of any length needs little stack. */
+#include "handle.h"
+
+bool begin_use(handle *self)
+{
+    uint64_t state = atomic_load(&self->state);
+    while ((state & (HANDLE_READY | HANDLE_CLOSED)) == HANDLE_READY)
+        if (atomic_compare_exchange_weak(&self->state, &state, state + HANDLE_USE))
+            return true;
+    return false;
+}
+
+void end_use(handle *self, closing *how)
+{
+    POBJ_ASSERT(POBJ_PEEK(self->state) >= HANDLE_USE);
+    if (POBJ_UNLIKELY(atomic_fetch_sub(&self->state, HANDLE_USE) < 2 * HANDLE_USE))
+        settle(self, how);
+}
+
+/* ---- Calling it ---- */
+
+void report_error(closing *how, PyObject *error, PyObject *culprit)
+{
+    thread *me = this_thread();
+    PyObject *pending = shelter_begin(me);
+    if (postpone_interrupt(error)) {
+        /* It is raised once the frees are done. */
+    } else if (how && (how->errors || (how->errors = PyList_New(0))) &&
+               PyList_Append(how->errors, error) == 0) {
+        Py_DECREF(error);
+    } else {
+        shelter_from_signals();
+        PyErr_SetRaisedException(error);
+        PyErr_FormatUnraisable("Exception ignored while freeing a %T", culprit);
+    }
+    shelter_end(me, pending);
+}
+
+/* `subject` is the handle, or the pointer if that has none. */
+static void call_free(PyObject *kind, PyObject *pointer, PyObject *subject, closing *how)
+{
+    thread *me = this_thread();
+    PyObject *pending = shelter_begin(me);
+    if (kind_item(kind, KIND_FREE_IS_FOREIGN) != Py_True)
+        shelter_from_signals();
+    PyObject *result = kind_item(kind, KIND_FREE_IS_DECLARED) == Py_True
+                           ? PyObject_CallOneArg(kind_item(kind, KIND_FREE), subject)
+                           : call_with_pointer(kind, KIND_FREE, pointer);
+    if (!result)
+        report_error(how, PyErr_GetRaisedException(), subject);
+    Py_XDECREF(result);
+    shelter_end(me, pending);
+}
+
+void free_loose(PyObject *kind, PyObject *pointer)
+{
+    if (kind_item(kind, KIND_FREE) != Py_None)
+        call_free(kind, pointer, pointer, NULL);
+}
+
+/* A child of fork() leaves its parent's pointers alone, unless it is told to close them. */
+static bool needs_call(handle *self)
+{
+    return has_free(self) && (!is_inherited(self) ||
+                              atomic_load(&self->closed_epoch) == atomic_load(&pobj_fork_epoch));
+}
+
+/* The pointer is gone. Adds the handles that may have waited for that, apart from the owner. */
+static void finish(handle *self, wrapper_list *next)
+{
+    table_remove(self);
+    atomic_fetch_or(&self->state, HANDLE_FREED);
+    pobj_lock_take(&self->head.lock);
+    PyObject *watch = self->watch;
+    handle *owner = (handle *)pobj_target(self->owner);
+    self->watch = NULL;
+    /* An edge that left garbage would keep its target for another collection. */
+    pobj_field kept = refcount_weakref_is_dead(watch) || !pobj_target(self->kept)
+                          ? pobj_edge_of(NULL)
+                          : pobj_edge_swap(&self->kept, pobj_edge_of(NULL));
+    pobj_lock_drop(&self->head.lock);
+    if (owner) {
+        pobj_lock_take(&owner->head.lock);
+        if ((*self->link_to_self = self->next_sibling))
+            self->next_sibling->link_to_self = self->link_to_self;
+        pobj_lock_drop(&owner->head.lock);
+        atomic_fetch_sub(&owner->owned_count, 1);
+    }
+    if (POBJ_UNLIKELY(atomic_load(&handles_held_off))) {
+        find_waiting(&self->head, next);
+        if (pobj_target(kept))
+            find_waiting(pobj_target(kept), next);
+    }
+    Py_DECREF(watch);
+    pobj_edge_drop(kept);
+}
+
+/* ---- Deciding ---- */
+
+static POBJ_COLD void untangle(handle *self, wrapper_list *next)
+{
+    thread *me = this_thread();
+    PyObject *pending = shelter_begin(me);
+    shelter_from_signals();
+    PyObject *members = PyObject_CallOneArg(helpers.untangle, wrapper_of(self));
+    for (Py_ssize_t i = 0; members && i < PyList_GET_SIZE(members); i++)
+        list_add(next, PyList_GET_ITEM(members, i));
+    if (!members)
+        report_error(NULL, PyErr_GetRaisedException(), wrapper_of(self));
+    Py_XDECREF(members);
+    shelter_end(me, pending);
+}
+
+static bool claim(handle *self, wrapper_list *next)
+{
+    bool may_be_ring;
+    if (!is_idle(atomic_load(&self->state)))
+        return false;
+    if (is_held_off(self, &may_be_ring)) {
+        if (may_be_ring)
+            untangle(self, next);
+        return false;
+    }
+    uint64_t before = atomic_fetch_or(&self->state, HANDLE_DUE);
+    if ((before & (HANDLE_DUE | HANDLE_HELD_OFF)) == HANDLE_HELD_OFF)
+        atomic_fetch_sub(&handles_held_off, 1);
+    return !(before & HANDLE_DUE);
+}
+
+static bool is_left_to_creator(handle *self, thread *me)
+{
+    creator *record = self->creator;
+    if (!record || record == me->creator)
+        return false;
+    pobj_lock_take(&record->lock);
+    bool is_left = !atomic_load(&record->ended);
+    if (is_left) {
+        Py_INCREF(wrapper_of(self));
+        self->next_left = atomic_load(&record->left);
+        atomic_store(&record->left, self);
+    }
+    pobj_lock_drop(&record->lock);
+    return is_left;
+}
+
+/* False if it has been left to another thread, or to the end of this one's hold. */
+static bool carry_out(handle *self, bool locked, wrapper_list *next, closing *how)
+{
+    if (!needs_call(self)) {
+        finish(self, next);
+        return true;
+    }
+    thread *me = this_thread();
+    if (is_left_to_creator(self, me))
+        return false;
+    bool takes_hold = self->tree && !locked;
+    free_permit permit = takes_hold ? tree_ask_to_free(self, me, how) : FREE_LOCKED;
+    if (permit == FREE_LEFT)
+        return false;
+    frame inside = {.outer = me->top, .casual = permit == FREE_CASUAL ? self->tree : NULL};
+    me->top = &inside;
+    /* Release: the allocator orders it before any reuse of the address, which table.c asks about.
+     */
+    atomic_store_explicit(&self->freed_by, me->id, memory_order_release);
+    call_free(self->kind, self->pointer, wrapper_of(self), how);
+    finish(self, next); /* which can run finalizers, and they may lock the tree too */
+    me->top = inside.outer;
+    if (inside.error)
+        report_error(how, inside.error, wrapper_of(self));
+    if (takes_hold && (permit == FREE_LOCKED || inside.casual))
+        unlock_tree(self->tree, me, how);
+    return true;
+}
+
+static void settle_chain(handle *self, wrapper_list *next, closing *how)
+{
+    while (self && claim(self, next) && carry_out(self, false, next, how))
+        self = owner_of(self);
+}
+
+static void settle_all(handle *first, wrapper_list *next, closing *how)
+{
+    settle_chain(first, next, how);
+    while (next->count) {
+        PyObject *wrapper = next->items[--next->count];
+        settle_chain(as_handle(wrapper), next, how);
+        Py_DECREF(wrapper);
+    }
+    list_drop(next);
+}
+
+POBJ_APART void settle(handle *self, closing *how) { settle_all(self, &(wrapper_list){0}, how); }
+
+void settle_consumed(handle *self)
+{
+    wrapper_list next = {0};
+    finish(self, &next);
+    settle_all(owner_of(self), &next, NULL);
+}
+
+POBJ_APART void run_left(handle *first, bool locked, closing *how)
+{
+    for (handle *self = first; self; self = first) {
+        PyObject *wrapper = wrapper_of(self);
+        wrapper_list next = {0};
+        first = self->next_left;
+        if (carry_out(self, locked, &next, how))
+            settle_all(owner_of(self), &next, how);
+        Py_DECREF(wrapper);
+    }
+}
+
+void unlock_tree(handle *tree, thread *me, closing *how)
+{
+    for (handle *left; POBJ_UNLIKELY(left = tree_unlock(tree, me));)
+        run_left(left, true, how);
+}
+
+void settle_released(pobj_object *object)
+{
+    wrapper_list next = {0};
+    bool is_container = object->type->options & POBJ_CONTAINER;
+    if (!atomic_load(&handles_held_off))
+        return;
+    if (is_container)
+        find_waiting(object, &next);
+    settle_all(is_container ? NULL : (handle *)object, &next, NULL);
+}

@@ -1,0 +1,230 @@
+/* Which other handles must be freed before a closed one.
+ *
+ * They are those that it owns, and its holders: the handles that have it in a field, or in a RefSet
+ * or RefList in a field. An owner never counts as a holder of what it owns. Nor does a handle on
+ * the same ring, which is a cycle of idle handles that wait for each other. _handles/_order.py
+ * finds those, and gives their members one number.
+ *
+ * Any thread may free a holder or remove an edge while another is looking. So the one that looks
+ * first counts the handle as held off and has its releases watched. The other first makes its
+ * change, and then reads that count or that flag. One of them sees the other. */
+#include "handle.h"
+
+_Atomic size_t handles_held_off;
+
+static bool is_item(pobj_field edge)
+{
+    return pobj_target(edge) && !(edge.private_ & POBJ_EDGE_KINDS);
+}
+
+static void visit_locked(pobj_object *object, pobj_visitor visitor, void *arg)
+{
+    pobj_lock_take(&object->lock);
+    pobj_visit(object, visitor, arg);
+    pobj_lock_drop(&object->lock);
+}
+
+static void cross_off(pobj_field *edge, const char *Py_UNUSED(label), int64_t Py_UNUSED(index),
+                      void *arg)
+{
+    pobj_object **wanted = arg;
+    if (is_item(*edge) && pobj_target(*edge) == *wanted)
+        *wanted = NULL;
+}
+
+static bool has_edge(pobj_object *holder, pobj_object *target)
+{
+    if (holder->type == &pobj_set_type)
+        return pobj_set_contains(holder, target) > 0;
+    visit_locked(holder, cross_off, &target);
+    return !target;
+}
+
+static bool is_above(handle *other, handle *self)
+{
+    if (other->top != self->top || !atomic_load(&other->owned_count))
+        return other == self;
+    while (self && self != other)
+        self = self->top == other ? other : owner_of(self);
+    return self;
+}
+
+typedef struct {
+    handle *self;
+    size_t most;
+    bool within_ring;
+    wrapper_list *list;
+} question;
+
+static bool counts_as_holder(const question *asked, handle *other)
+{
+    uint64_t ring = atomic_load(&asked->self->ring);
+    return (atomic_load(&other->state) & (HANDLE_READY | HANDLE_FREED)) == HANDLE_READY &&
+           (asked->within_ring || !ring || ring != atomic_load(&other->ring)) &&
+           !is_above(other, asked->self);
+}
+
+/* The target is the handle itself, or a container that may have it. */
+static void follow_hints(const question *asked, pobj_held *target)
+{
+    pobj_holder_cursor cursor = {0};
+    pobj_object *hint, *item = &asked->self->head;
+    if (!(atomic_load(&target->head.flags) & POBJ_WATCHED))
+        atomic_fetch_or(&target->head.flags, POBJ_WATCHED);
+    while (asked->list->count < asked->most && (hint = pobj_next_holder(target, &cursor))) {
+        PyObject *wrapper = hold(hint);
+        bool is_container = hint->type->options & POBJ_CONTAINER;
+        if (wrapper && is_container)
+            follow_hints(asked, (pobj_held *)hint);
+        else if (wrapper && counts_as_holder(asked, (handle *)hint) &&
+                 has_edge(hint, &target->head) &&
+                 (&target->head == item || has_edge(&target->head, item)))
+            list_add(asked->list, wrapper);
+        else if (!is_container && (atomic_load(&((handle *)hint)->state) & HANDLE_FREED))
+            pobj_drop_holder(target, hint);
+        Py_XDECREF(wrapper);
+        pobj_weak_release(hint);
+    }
+}
+
+void find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list)
+{
+    most = most > SIZE_MAX - list->count ? SIZE_MAX : list->count + most;
+    follow_hints(&(question){self, most, within_ring, list}, &self->held);
+}
+
+void find_owned(handle *self, size_t most, wrapper_list *list)
+{
+    if (!atomic_load(&self->owned_count))
+        return;
+    pobj_lock_take(&self->head.lock);
+    for (handle *each = self->first_owned; each && most; each = each->next_sibling)
+        most -= list_hold(list, &each->head);
+    pobj_lock_drop(&self->head.lock);
+}
+
+/* The edge keeps the pin, and so the wrapper. */
+static void add_target(pobj_field *edge, const char *Py_UNUSED(label), int64_t Py_UNUSED(index),
+                       void *list)
+{
+    pobj_object *target = pobj_target(*edge);
+    if (target && !pobj_is_weak(*edge) && (atomic_load(&target->word) & POBJ_WRAPPED))
+        list_add(list, atomic_load(&target->wrapper));
+}
+
+static void add_waiting(pobj_field *edge, const char *label, int64_t index, void *list)
+{
+    pobj_object *target = is_item(*edge) ? pobj_target(*edge) : NULL;
+    if (target && (target->type->options & POBJ_HANDLE) &&
+        is_idle(atomic_load(&((handle *)target)->state)))
+        add_target(edge, label, index, list);
+}
+
+static void add_container(pobj_field *edge, const char *label, int64_t index, void *list)
+{
+    if (is_item(*edge) && (pobj_target(*edge)->type->options & POBJ_CONTAINER))
+        add_target(edge, label, index, list);
+}
+
+void find_waiting(pobj_object *holder, wrapper_list *list)
+{
+    wrapper_list containers = {0};
+    visit_locked(holder, add_waiting, list);
+    if (holder->type->options & POBJ_HANDLE)
+        visit_locked(holder, add_container, &containers);
+    for (size_t i = 0; i < containers.count; i++)
+        visit_locked(native_of(containers.items[i]), add_waiting, list);
+    list_drop(&containers);
+}
+
+static bool has_hints(handle *self)
+{
+    pobj_lock_take(&self->head.lock);
+    bool found = self->held.holders;
+    pobj_lock_drop(&self->head.lock);
+    return found;
+}
+
+static bool is_waited_for(handle *self)
+{
+    handle *owner = owner_of(self);
+    if (owner && is_idle(atomic_load(&owner->state)))
+        return true;
+    wrapper_list waiting = {0};
+    find_waiting(&self->head, &waiting);
+    bool found = waiting.count;
+    list_drop(&waiting);
+    return found;
+}
+
+bool is_held_off(handle *self, bool *may_be_ring)
+{
+    *may_be_ring = false;
+    if (POBJ_STRONG(atomic_load(&self->head.word)) == 1) /* no edge leads to it */
+        return false;
+    wrapper_list first = {0};
+    bool owns = atomic_load(&self->owned_count);
+    if (has_hints(self)) {
+        atomic_fetch_add(&handles_held_off, 1);
+        if (atomic_fetch_or(&self->state, HANDLE_HELD_OFF) & (HANDLE_HELD_OFF | HANDLE_DUE))
+            atomic_fetch_sub(&handles_held_off, 1);
+        POBJ_PAUSE("holders: about to look");
+        find_holders(self, 1, false, &first);
+    }
+    bool held = owns || first.count || first.out_of_memory;
+    if (owns && !first.count && atomic_load(&handles_held_off))
+        find_owned(self, 1, &first);
+    *may_be_ring = first.count && is_idle(atomic_load(&as_handle(first.items[0])->state)) &&
+                   is_waited_for(self);
+    list_drop(&first);
+    return held;
+}
+
+/* ---- For _handles/_order.py ---- */
+
+static PyObject *waits_for(PyObject *Py_UNUSED(module), PyObject *wrapper)
+{
+    if (!is_handle(wrapper) || !is_idle(atomic_load(&as_handle(wrapper)->state)))
+        Py_RETURN_NONE;
+    wrapper_list list = {0};
+    find_holders(as_handle(wrapper), SIZE_MAX, true, &list);
+    find_owned(as_handle(wrapper), SIZE_MAX, &list);
+    return list_export(&list);
+}
+
+/* Gives a tuple of handles one number, and returns whether they lacked that. */
+static PyObject *join_ring(PyObject *Py_UNUSED(module), PyObject *members)
+{
+    static pobj_lock lock;
+    static uint64_t last_ring;
+    Py_ssize_t count = PyTuple_Check(members) ? PyTuple_GET_SIZE(members) : 0;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!is_handle(PyTuple_GET_ITEM(members, i)))
+            return PyErr_Format(PyExc_TypeError, "a ring is made of handles");
+    bool is_new = false;
+    pobj_lock_take(&lock);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        uint64_t ring = atomic_load(&as_handle(PyTuple_GET_ITEM(members, i))->ring);
+        is_new |= !ring || ring != atomic_load(&as_handle(PyTuple_GET_ITEM(members, 0))->ring);
+    }
+    last_ring += is_new;
+    for (Py_ssize_t i = 0; is_new && i < count; i++)
+        atomic_store(&as_handle(PyTuple_GET_ITEM(members, i))->ring, last_ring);
+    pobj_lock_drop(&lock);
+    return PyBool_FromLong(is_new);
+}
+
+static PyObject *targets_of(PyObject *Py_UNUSED(module), PyObject *wrapper)
+{
+    wrapper_list list = {0};
+    if (has_native(wrapper))
+        visit_locked(native_of(wrapper), add_target, &list);
+    return list_export(&list);
+}
+
+PyMethodDef holder_functions[] = {
+    {"waits_for", waits_for, METH_O, NULL},
+    {"join_ring", join_ring, METH_O, NULL},
+    {"targets_of", targets_of, METH_O, NULL},
+    {0},
+};

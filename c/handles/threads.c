@@ -1,0 +1,46 @@
+/* Which thread this is, what it is inside, and which threads are gone for good.
+ *
+ * A lock and a borrow name their thread by an id that is never used again, so that a new thread
+ * cannot pass for one that has ended. Each thread touches only its own record. The two numbers of
+ * the last fork change only in a child that has one thread. */
+#include "handle.h"
+
+static POBJ_THREAD_LOCAL thread current;
+static _Atomic uint64_t last_id;
+static uint64_t last_id_at_fork, survivor_of_fork;
+static unsigned long main_thread;
+
+thread *this_thread(void)
+{
+    thread *me = &current;
+    if (POBJ_UNLIKELY(!me->id))
+        me->id = atomic_fetch_add(&last_id, 1) + 1;
+    return me;
+}
+
+bool thread_is_lost(uint64_t id)
+{
+    return (id <= last_id_at_fork && id != survivor_of_fork) || Py_IsFinalizing();
+}
+
+bool is_main_thread(void) { return PyThread_get_thread_ident() == main_thread; }
+
+static void after_fork_in_child(void)
+{
+    last_id_at_fork = atomic_load(&last_id);
+    survivor_of_fork = current.id;
+    main_thread = PyThread_get_thread_ident();
+}
+
+int threads_setup(void)
+{
+    PyObject *module = PyImport_ImportModule("_thread");
+    PyObject *ident = module ? PyObject_CallMethod(module, "_get_main_thread_ident", NULL) : NULL;
+    if (ident)
+        main_thread = PyLong_AsUnsignedLong(ident);
+    Py_XDECREF(ident);
+    Py_XDECREF(module);
+    if (ident && pobj_on_fork(NULL, NULL, after_fork_in_child) != 0)
+        PyErr_NoMemory();
+    return PyErr_Occurred() ? -1 : 0;
+}

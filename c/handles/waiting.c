@@ -1,0 +1,199 @@
+/* The two endings that take the lock and may wait: close(), and a call that consumes a handle.
+ *
+ * Neither waits for a use that could never end: one of its own thread, of a thread that is lost, or
+ * a view. Other threads begin and end uses meanwhile, so each survey is only good for deciding
+ * whether to look again. What makes a free safe is in free.c. */
+#include "handle.h"
+
+#define HAND_OVER_SECONDS 1.0 /* far more than a drop on another thread needs to reach the lock */
+enum { MOST_TRIES = 2000 };
+
+typedef struct {
+    use_tally uses;
+    size_t arriving; /* owned handles that a drop or a free on another thread is dealing with */
+    uint64_t freeing_thread;
+} survey;
+
+static survey survey_tree(handle *self, thread *me)
+{
+    survey found = {0};
+    wrapper_list all = {0};
+    list_add(&all, wrapper_of(self));
+    for (size_t i = 0; i < all.count; i++) {
+        handle *each = as_handle(all.items[i]);
+        size_t before = all.count, owned = atomic_load(&each->owned_count);
+        uint64_t state = atomic_load(&each->state), freeing = atomic_load(&each->freed_by);
+        find_owned(each, SIZE_MAX, &all);
+        tally_uses(each, me, &found.uses);
+        if (is_inherited(each) || Py_IsFinalizing() || (state & HANDLE_FREED))
+            continue;
+        found.arriving += all.count - before < owned;
+        if (freeing && freeing != me->id)
+            found.freeing_thread = freeing;
+        else if (!freeing && (state & HANDLE_DUE) && is_on_its_thread(each, me))
+            found.arriving++;
+    }
+    list_drop(&all);
+    return found;
+}
+
+static bool is_freed(handle *self) { return atomic_load(&self->state) & HANDLE_FREED; }
+
+/* Outside any call, the holder of the lock may as well run now what has been left to it. */
+static void catch_up(handle *self, thread *me, closing *how)
+{
+    if (!me->top)
+        run_left(tree_take_left(self->tree), true, how);
+}
+
+/* A child that another thread drops just now holds off the free, until it is left to us. */
+static int await_hand_overs(handle *self, thread *me, closing *how)
+{
+    for (double began = pobj_clock(); !me->top && pobj_clock() - began < HAND_OVER_SECONDS;) {
+        bool is_expected = survey_tree(self, me).arriving;
+        catch_up(self, me, how);
+        settle(self, how);
+        if (is_freed(self) || !is_expected)
+            break;
+        if (wait_for_thread(0, me, "close") < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int await_other_threads(handle *self, thread *me, closing *how)
+{
+    /* One more round than seems needed: a use ends a moment before its thread claims the free. */
+    for (unsigned quiet = 0, tries = 0; !is_freed(self) && quiet < 2;) {
+        survey found = survey_tree(self, me);
+        bool is_busy = found.uses.others || found.freeing_thread ||
+                       (found.arriving && !me->top && ++tries < MOST_TRIES);
+        quiet = is_busy ? 0 : quiet + 1;
+        settle(self, how);
+        uint64_t other = found.uses.others ? found.uses.other_thread : found.freeing_thread;
+        if (!is_freed(self) && wait_for_thread(other, me, "close") < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int close_explicitly(handle *self, bool wait)
+{
+    thread *me = this_thread();
+    closing how = {0};
+    int status = 0;
+    if (!(atomic_load(&self->state) & HANDLE_READY) || is_freed(self))
+        return 0;
+    if (is_open(self) && !is_on_its_thread(self, me))
+        return refuse_thread(self, "close(): this");
+    creator_catch_up(me);
+    bool locks = self->tree && tree_is_used(self->tree);
+    if (locks && tree_lock_root_of(self->tree, me, "close") < 0)
+        return -1;
+    if (is_open(self) && atomic_load(&self->owned_count))
+        call_close_methods(self, &how);
+    close_quietly(self, &how);
+    if (locks && !is_freed(self))
+        status = await_hand_overs(self, me, &how);
+    if (locks)
+        unlock_tree(self->tree, me, &how);
+    if (wait && status == 0)
+        status = await_other_threads(self, me, &how);
+    if (status == 0)
+        return raise_errors(&how);
+    PyObject *interrupt = PyErr_GetRaisedException();
+    if (how.errors && raise_errors(&how) < 0)
+        PyException_SetContext(interrupt, PyErr_GetRaisedException());
+    PyErr_SetRaisedException(interrupt);
+    return -1;
+}
+
+/* ---- Consuming ---- */
+
+static int refuse(PyObject *error, handle *self, const char *caller, const char *why)
+{
+    PyErr_Format(error, "%s() cannot consume this %s: %s", caller,
+                 Py_TYPE(wrapper_of(self))->tp_name, why);
+    return -1;
+}
+
+static bool has_holder(handle *self)
+{
+    wrapper_list first = {0};
+    if (POBJ_STRONG(atomic_load(&self->head.word)) > 1)
+        find_holders(self, 1, false, &first);
+    bool found = first.count;
+    list_drop(&first);
+    return found;
+}
+
+static bool is_used_only_once(handle *self)
+{
+    return atomic_load(&self->state) / HANDLE_USE == 2 && !atomic_load(&self->owned_count);
+}
+
+int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller, retry *again)
+{
+    if (self->is_part || (!has_free(self) && self->is_found && self->top != self))
+        return refuse(PyExc_ValueError, self, caller, "it is a part of its owner");
+    if (has_holder(self))
+        return refuse(PyExc_ValueError, self, caller, "another handle holds it");
+    if (is_used_only_once(self))
+        return 1;
+    survey found = survey_tree(self, me);
+    if (found.uses.views)
+        return refuse(PyExc_BufferError, self, caller, "a view of its memory is alive");
+    if (found.uses.own > 1)
+        return refuse(PyExc_RuntimeError, self, caller,
+                      "this thread is using it, or a handle that it owns");
+    if (found.uses.lost)
+        return refuse(PyExc_RuntimeError, self, caller,
+                      "a thread that did not survive the fork, or the exit, was using it");
+    again->other_thread = found.uses.other_thread;
+    if (found.uses.others)
+        return 0;
+    closing how = {0};
+    close_owned(self, &how);
+    if (locked && self->tree && !me->top->outer)
+        run_left(tree_take_left(self->tree), true, &how);
+    if (raise_errors(&how) < 0)
+        return -1;
+    if (is_used_only_once(self))
+        return 1;
+    found = survey_tree(self, me);
+    bool will_change = found.uses.others || found.uses.views || found.freeing_thread ||
+                       !is_open(self) || ++again->tries < (found.arriving ? MOST_TRIES : 3);
+    return will_change ? 0
+                       : refuse(PyExc_RuntimeError, self, caller,
+                                "a handle that it owns cannot be freed yet");
+}
+
+bool begin_consuming(handle *self, thread *me)
+{
+    uint64_t state = atomic_load(&self->state);
+    do
+        if ((state & HANDLE_CLOSED) || state / HANDLE_USE != 2)
+            return false;
+    while (
+        !atomic_compare_exchange_weak(&self->state, &state, (state | HANDLE_CLOSED) - HANDLE_USE));
+    atomic_store(&self->closed_epoch, atomic_load(&pobj_fork_epoch));
+    POBJ_PAUSE("consume: closed");
+    /* Without the lock, a child may have joined since the last look. No more can now. */
+    if (atomic_load(&self->owned_count)) {
+        close_owned(self, NULL);
+        if (atomic_load(&self->owned_count))
+            return false;
+    }
+    atomic_store(&self->freed_by, me->id);
+    return true;
+}
+
+void end_consuming(handle *self, bool is_gone)
+{
+    if (!is_gone) {
+        atomic_store(&self->freed_by, 0);
+        return;
+    }
+    atomic_fetch_or(&self->state, HANDLE_DUE);
+    settle_consumed(self);
+}

@@ -1,0 +1,68 @@
+/* Holding on to wrappers that are found under a spin lock.
+ *
+ * Nothing may be dropped there, since that can run any code. So room is made first, a reference is
+ * taken only if it fits, and the list is dropped once the lock is released. A list belongs to one
+ * thread. */
+#include "handle.h"
+
+python_helpers helpers;
+
+PyObject *hold(pobj_object *object)
+{
+    pobj_lock_take(&object->lock); /* holds up pobj_disown, so the wrapper's memory stays */
+    PyObject *wrapper =
+        atomic_load(&object->word) & POBJ_WRAPPED ? atomic_load(&object->wrapper) : NULL;
+    bool alive = wrapper && refcount_try_incref(wrapper);
+    pobj_lock_drop(&object->lock);
+    return alive ? wrapper : NULL;
+}
+
+static bool make_room(wrapper_list *list)
+{
+    bool fits =
+        pobj_reserve((void **)&list->items, &list->capacity, list->count, 1, sizeof(void *));
+    list->out_of_memory |= !fits;
+    return fits;
+}
+
+bool list_hold(wrapper_list *list, pobj_object *object)
+{
+    PyObject *wrapper = make_room(list) ? hold(object) : NULL;
+    if (wrapper)
+        list->items[list->count++] = wrapper;
+    return wrapper;
+}
+
+bool list_add(wrapper_list *list, PyObject *wrapper)
+{
+    if (!make_room(list))
+        return false;
+    list->items[list->count++] = Py_NewRef(wrapper);
+    return true;
+}
+
+void list_drop(wrapper_list *list)
+{
+    if (!list->items)
+        return;
+    while (list->count)
+        Py_DECREF(list->items[--list->count]);
+    free(list->items);
+    *list = (wrapper_list){0};
+}
+
+PyObject *list_copy(const wrapper_list *list)
+{
+    PyObject *result = list->out_of_memory ? PyErr_NoMemory() : PyList_New(0);
+    for (size_t i = 0; result && i < list->count; i++)
+        if (PyList_Append(result, list->items[i]) < 0)
+            Py_CLEAR(result);
+    return result;
+}
+
+PyObject *list_export(wrapper_list *list)
+{
+    PyObject *result = list_copy(list);
+    list_drop(list);
+    return result;
+}

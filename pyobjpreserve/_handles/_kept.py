@@ -1,0 +1,44 @@
+"""What a library goes on using after a call, kept until one handle is freed."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from .. import _runtime
+from .._locks import Lock
+from .._object import RefSet
+
+
+class Kept(RefSet):
+    """The handles are its items, so that it holds off their frees as any RefSet in a field does.
+
+    Each step leaves a value kept for too long, never too briefly, wherever an interrupt stops it.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[int, list[Any]] = {}  # by id: the value, and how often it is kept
+        self.slots: dict[Hashable, int] = {}
+        self.lock = Lock()
+
+    def keep(self, value: Any) -> None:
+        is_handle = isinstance(value, _runtime.HandleBase)
+        # In garbage, every finalizer runs before `free`. That of a buffer or a file must not.
+        held = _runtime.hide(value) if hasattr(type(value), "__del__") and not is_handle else value
+        with self.lock():
+            self.values.setdefault(id(value), [held, 0])[1] += 1
+            if is_handle:
+                self.add(value)
+
+    def release(self, key: int) -> None:
+        with self.lock():
+            if entry := self.values.get(key):
+                entry[1] -= 1
+                if not entry[1]:
+                    del self.values[key]
+                    self.discard(entry[0])
+
+    def replace(self, slot: Hashable, key: int) -> None:
+        """Put a value that is kept in the slot, and release what was there."""
+        with self.lock():
+            old, self.slots[slot] = self.slots.get(slot), key
+        if old is not None:
+            self.release(old)
