@@ -22,7 +22,7 @@ type Axes = int | Iterable[int] | None
 
 MAX_DIMS = 64
 _LISTS = (list, tuple, deque)
-_NARROWED = {"float64": np.dtype("float32"), "complex128": np.dtype("complex64")}
+_NARROWED = {"d": np.dtype("float32"), "D": np.dtype("complex64")}  # by the wider one's code
 
 
 def is_tensor(x: object) -> TypeIs[Tensor]:
@@ -59,8 +59,8 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
         raise TypeError(f"a tensor holds bools or numbers, not {found or array.dtype}")
     if dtype is None:
         dtype = array.dtype
-        if dtype.name in _NARROWED and _is_plain_python(data):
-            dtype = _NARROWED[dtype.name]
+        if dtype.char in _NARROWED and _is_plain_python(data):
+            dtype = _NARROWED[dtype.char]
     dtype = as_dtype(dtype)
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"complex data would lose its imaginary part as {dtype}")

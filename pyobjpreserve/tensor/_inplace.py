@@ -71,7 +71,7 @@ def _is_recorded(x: Tensor, other: Any, name: str) -> bool:
             f"{name} would overwrite a leaf that needs a gradient, of which {x.name} is a view: "
             "do it under no_grad(), or on a clone()"
         )
-    tracked = x.requires_grad or (is_tensor(other) and other.requires_grad)
+    tracked = x.requires_grad or (isinstance(other, _native.TensorBase) and other.requires_grad)
     if not tracked or not _native.is_grad_enabled():
         return False
     if x.is_leaf and x.requires_grad:
@@ -182,7 +182,7 @@ def set_data(x: Tensor, source: Tensor) -> None:
 
 
 def _target(x: Tensor) -> Tensor:
-    if not is_tensor(x):
+    if not isinstance(x, _native.TensorBase):
         raise TypeError(f"an in-place op needs a Tensor to change, not {type(x).__name__}")
     return x
 

@@ -18,7 +18,7 @@ from ._convert import as_array, as_copy
 from ._graph import _hooks
 from ._layout import Layout, values_of
 from ._methods import OpMethods, operate
-from ._native import TensorBase
+from ._native import TensorBase, running_layer
 from ._ops import _rules as rules
 
 SERIAL_BITS = 36  # as in c/autograd/base.h
@@ -91,19 +91,22 @@ class Tensor(OpMethods, TensorBase, Object, native="pyobjpreserve.Tensor"):
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements."""
-        _interop.warn_if_in_backward(self)
+        if running_layer() is not None:
+            _interop.warn_if_in_backward(self)
         return np.array(values_of(self), self.dtype, order="C")
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        if self.size != 1:
+        if self.ndim and self.size != 1:
             raise ValueError(f"only a tensor with one element is a number, not one of {self.shape}")
-        _interop.warn_if_in_backward(self)
+        if running_layer() is not None:
+            _interop.warn_if_in_backward(self)
         return values_of(self).item()
 
     def tolist(self) -> Any:
         """The elements, as nested lists."""
-        _interop.warn_if_in_backward(self)
+        if running_layer() is not None:
+            _interop.warn_if_in_backward(self)
         return values_of(self).tolist()
 
     def detach(self) -> Tensor:

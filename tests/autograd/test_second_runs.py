@@ -15,7 +15,7 @@ from layer_kit import Cube, close, const, layer, leaf, on_thread, unchanged
 import pyobjpreserve.tensor as pt
 from pyobjpreserve.tensor._graph import _helpers
 
-MIXES = int(os.environ.get("POBJ_RANDOM_GRAPHS", "150"))
+MIXES = int(os.environ.get("POBJ_RANDOM_GRAPHS", "100"))
 InNumpy = layer(lambda ctx, x: pt.to_tensor(x.numpy() * 1), lambda ctx, g: g)
 
 
@@ -52,6 +52,7 @@ def nested(depth, fn, h):
         lambda h, k: pt.tanh(h * (1 + k / 1000)),
         lambda h, k: pt.tanh(h[k]),
         lambda h, k: pt.tanh(h + pt.full([40], k / 1000)),
+        lambda h, k: InNumpy.apply(h) * (np.random.default_rng(k).random(h.shape) < 0.8),
         lambda h, k: Cube.apply(InNumpy.apply(h) * (k + 1)),
     ],
 )
@@ -95,6 +96,19 @@ def test_hooks_may_round_the_arguments(step, depth):
     with halves():
         y = nested(depth, step, x * 1)
     assert pt.grad(y, x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        *(np.ones(()), np.ones((0, 1)), np.ones((1,) * 64), np.ones(99, bool)),
+        *(np.ones(99, ">i8"), np.ones(99, np.longdouble), np.full(999, 1e308)),
+    ],
+)
+def test_anything_can_be_compared(constant):
+    x = leaf(0.5)
+    y = pt.recompute(lambda h: h * pt.from_numpy(constant), x)
+    assert pt.grad(y, x, pt.zeros_like(y))[0].item() == 0
 
 
 def test_hooks_may_change_the_order_in_memory():

@@ -33,7 +33,7 @@ class Run:
     def __init__(self, name: str, first: Run | None = None) -> None:
         self.name, self.first = name, first
         self.thread, self.life = threading.get_ident(), life()
-        self.written: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.written: dict[int, weakref.ref[Storage]] = {}  # by their ids
         self.steps = 0  # rises as long as a second run gets on
         self.seconds = 0.0
 
@@ -62,13 +62,16 @@ active: set[Run] = _native.constant(set())
 
 
 def before_write(tensor: Tensor, name: str) -> None:
-    storage = tensor._peek_storage()
+    if (storage := tensor._peek_storage()) is None:
+        return
     for run in active.copy():
-        if storage is None or run.thread == threading.get_ident() or run.life != life():
+        if run.thread == threading.get_ident() or run.life != life():
             continue
         if run.first is None:
-            run.written.add(storage)
-        elif storage in run.first.written and not run.ends(_PATIENCE + 4 * run.first.seconds):
+            run.written[id(storage)] = weakref.ref(storage)
+            continue
+        earlier = run.first.written.get(id(storage))
+        if earlier and earlier() is storage and not run.ends(_PATIENCE + 4 * run.first.seconds):
             raise RuntimeError(
                 f"{name} on another thread would change {tensor.name} again, in the second run of "
                 f"{run.name}: write on the function's own thread, or {GUARD}"

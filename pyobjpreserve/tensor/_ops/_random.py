@@ -136,7 +136,7 @@ def rand(shape: int | Iterable[int], dtype: DTypeLike | None = None) -> Tensor:
     """Uniform draws from [0, 1)."""
     sizes, wanted, drawn = _form(shape, dtype)
     values = _source("rand", sizes).random(sizes, drawn).astype(wanted, copy=False)
-    if wanted == np.float16:  # rounding can reach 1
+    if wanted.char == "e":  # rounding to float16 can reach 1
         values = np.minimum(values, 1 - np.finfo(np.float16).epsneg)
     return adopt(values)
 

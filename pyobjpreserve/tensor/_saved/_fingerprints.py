@@ -2,7 +2,7 @@
 
 Floats need not repeat to the last bit, since a threaded sum does not. So each stretch of up to 256
 is reduced to a sum with fixed random weights, in one matrix product that runs at the speed of
-memory, and those sums are compared up to rounding. Anything else gets a checksum.
+memory, and those sums are compared up to rounding. Integers and bools also get a checksum.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ _ROUNDING = {2: 2e-3, 4: 1e-4}  # relative, by the bytes of a float
 _ROUNDING_OF_DOUBLES = 1e-8
 _draws = np.random.default_rng(0).uniform(-0.5, 0.5, _LONGEST_STRETCH)
 _WEIGHTS = (_draws + np.sign(_draws) * 0.75).astype(np.float32)  # none is near zero
-_NO_SUMS = np.zeros(0)
 
 
 class Fingerprint(NamedTuple):
@@ -27,7 +26,7 @@ class Fingerprint(NamedTuple):
     order: tuple[int, ...]  # in which the axes were read; empty for their own
     sums: NDArray[Any]  # of about the size of the elements
     checksum: int  # of integers and bools, or of where the floats are not finite
-    rounding: float
+    rounding: float  # 0 for integers and bools
 
     def equals(self, other: Fingerprint) -> bool:
         return self.digest() == other.digest()
@@ -46,7 +45,7 @@ class Fingerprint(NamedTuple):
             return np.allclose(other.sums, self.sums, self.rounding, margin)
 
     def distance(self, other: Fingerprint) -> float:
-        """About the root mean square of the differences between the finite floats."""
+        """About the root mean square of the differences between the finite elements."""
         if not self._is_comparable(other):
             return math.inf
         with np.errstate(all="ignore"):
@@ -60,7 +59,7 @@ class Fingerprint(NamedTuple):
 
 
 def _size(values: NDArray[Any]) -> float:
-    return float(np.hypot.reduce(values, initial=0.0)) / math.sqrt(values.size or 1)
+    return math.hypot(*values.tolist()) / math.sqrt(values.size or 1)
 
 
 def fingerprint(array: NDArray[Any], like: Fingerprint | None = None) -> Fingerprint:
@@ -76,7 +75,8 @@ def fingerprint(array: NDArray[Any], like: Fingerprint | None = None) -> Fingerp
     if flat.dtype.kind == "c":
         flat = flat.view(flat.real.dtype)
     if flat.dtype.kind != "f":
-        return Fingerprint(array.shape, order, _NO_SUMS, zlib.crc32(flat.data), 0)
+        sums = _sums(flat.astype(np.float32))
+        return Fingerprint(array.shape, order, sums, zlib.crc32(flat.data), 0)
     rounding = _ROUNDING.get(flat.itemsize, _ROUNDING_OF_DOUBLES)
     if flat.dtype.char not in "fd":
         flat = flat.astype(np.float32 if flat.itemsize < 4 else np.float64)

@@ -42,8 +42,7 @@ class Recipes:
     def __init__(self, arguments: Sequence[Tensor], held: Container[int]) -> None:
         self._held = held  # the keys of storages that both runs share, whose places are enough
         self._began, self._is_complete = _native.now(), True
-        self._known: weakref.WeakKeyDictionary[Storage, dict[Any, int]]
-        self._known = weakref.WeakKeyDictionary()
+        self._known: dict[int, tuple[weakref.ref[Storage], dict[Any, int]]] = {}  # by their ids
         self._quick: dict[tuple[int, int], int] = {}  # by serial and version, so not for aliases
         for number, tensor in enumerate(arguments):
             self._note(tensor, number)
@@ -80,15 +79,20 @@ class Recipes:
     def _note(self, tensor: Tensor, digest: int) -> None:
         self._quick[tensor._serial, tensor.inplace_version] = digest
         if (storage := tensor._peek_storage()) is not None:
-            self._known.setdefault(storage, {})[_place(tensor)] = digest
+            places = self._places(storage) or {}
+            places[_place(tensor)] = digest
+            self._known[id(storage)] = weakref.ref(storage), places
+
+    def _places(self, storage: Storage | None) -> dict[Any, int] | None:
+        known = self._known.get(id(storage))
+        return known[1] if known and known[0]() is storage else None
 
     def _digest(self, tensor: Tensor) -> int | None:
         if (digest := self._quick.get((tensor._serial, tensor.inplace_version))) is not None:
             return digest
-        storage = tensor._peek_storage()
-        if storage is None or storage not in self._known:
+        if (places := self._places(tensor._peek_storage())) is None:
             return None
-        digest = self._known[storage].get(_place(tensor))
+        digest = places.get(_place(tensor))
         if digest is None:  # written to through another view
             self._is_complete = False
         return digest
@@ -110,9 +114,13 @@ class Loss(NamedTuple):
         """Whether it accounts for the difference between values whose recipes differ."""
         if recipes[0].is_complete and recipes[1].is_complete:
             return False
-        # A root, since a fraction of the elements of a mask may flip.
-        limit = math.sqrt(self.relative) * first.size() + self.absolute
-        return first.distance(second) <= _SLACK * limit
+        # A root, since a fraction of the elements may cross a threshold.
+        limit = _SLACK * math.sqrt(self.relative) * first.size()
+        if first.rounding:
+            limit += _SLACK * self.absolute
+        else:  # in a small mask, a few elements are more than any such fraction
+            limit += max(first.size(), 1) * math.sqrt(_SLACK / (math.prod(first.shape) or 1))
+        return first.distance(second) <= limit
 
 
 def loss_between(pairs: Iterable[tuple[Fingerprint, Fingerprint]]) -> Loss | None:
