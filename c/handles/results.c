@@ -171,6 +171,11 @@ static PyObject *make_handle(const call *self, const output *rule, PyObject *val
     return made;
 }
 
+static PyObject *first_item(PyObject *cell)
+{
+    return PyObject_GetItem(cell, Py_GetConstantBorrowed(Py_CONSTANT_ZERO));
+}
+
 static bool is_new(const output *rule)
 {
     return rule->kind == RESULT_NEW || rule->kind == RESULT_SELF;
@@ -192,8 +197,7 @@ static uint32_t own_outputs(call *self, PyObject *returned, PyObject **values)
     uint32_t created = 0;
     for (int i = 0; i < self->declared->output_count; i++) {
         const output *rule = &self->declared->outputs[i];
-        values[i] =
-            rule->cell < 0 ? Py_NewRef(returned) : PySequence_GetItem(self->values[rule->cell], 0);
+        values[i] = rule->cell < 0 ? Py_NewRef(returned) : first_item(self->values[rule->cell]);
         if (values[i] && is_new(rule)) {
             bool is_created = false;
             Py_SETREF(values[i], make_handle(self, rule, values[i], &is_created));
