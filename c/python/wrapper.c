@@ -210,6 +210,26 @@ static bool has_no_constructor(PyTypeObject *cls)
     return cls->tp_init == PyBaseObject_Type.tp_init && cls->tp_new == Wrapper_Type.tp_new;
 }
 
+/* What a class does if it has gained a constructor since it was made, or is given arguments. */
+static POBJ_APART PyObject *call_as_usual(PyObject *cls, PyObject *const *args, Py_ssize_t count,
+                                          PyObject *names)
+{
+    PyObject *tuple = PyTuple_New(count), *kwargs = tuple && names ? PyDict_New() : NULL;
+    bool ok = tuple && (kwargs || !names);
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        PyTuple_SET_ITEM(tuple, i, Py_NewRef(args[i]));
+    for (Py_ssize_t i = 0; ok && names && i < PyTuple_GET_SIZE(names); i++)
+        ok = PyDict_SetItem(kwargs, PyTuple_GET_ITEM(names, i), args[count + i]) == 0;
+    PyObject *result = NULL;
+    if (ok && !Py_EnterRecursiveCall(" while calling a class")) {
+        result = PyType_Type.tp_call(cls, tuple, kwargs);
+        Py_LeaveRecursiveCall();
+    }
+    Py_XDECREF(kwargs);
+    Py_XDECREF(tuple);
+    return result;
+}
+
 /* Calling a class that has no __new__ or __init__ of its own, without type.__call__ in between. */
 static PyObject *call_class(PyObject *callable, PyObject *const *args, size_t nargsf,
                             PyObject *names)
@@ -217,18 +237,33 @@ static PyObject *call_class(PyObject *callable, PyObject *const *args, size_t na
     PyTypeObject *cls = (PyTypeObject *)callable;
     if (has_no_constructor(cls) && !PyVectorcall_NARGS(nargsf) && !names)
         return create(cls);
-    _Py_atomic_store_ptr_relaxed(&cls->tp_vectorcall, NULL);
-    return PyObject_Vectorcall(callable, args, nargsf, names);
+    return call_as_usual(callable, args, PyVectorcall_NARGS(nargsf), names);
 }
+
+/* The interpreter reads tp_vectorcall with no atomics, so it is set before the class is shared. */
+static PyObject *init_subclass(PyObject *self, PyObject *args, PyObject *kwargs)
+{
+    PyTypeObject *cls = (PyTypeObject *)self;
+    if (Py_IS_TYPE(cls, &PyType_Type) && has_no_constructor(cls) && !cls->tp_vectorcall)
+        cls->tp_vectorcall = call_class;
+    PyObject *later = PyObject_CallFunction((PyObject *)&PySuper_Type, "OO", &Wrapper_Type, cls);
+    PyObject *method = later ? PyObject_GetAttrString(later, "__init_subclass__") : NULL;
+    PyObject *result = method ? PyObject_Call(method, args, kwargs) : NULL;
+    Py_XDECREF(method);
+    Py_XDECREF(later);
+    return result;
+}
+
+static PyMethodDef wrapper_methods[] = {
+    {"__init_subclass__", AS_METHOD(init_subclass), METH_VARARGS | METH_KEYWORDS | METH_CLASS,
+     NULL},
+    {0},
+};
 
 static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs)
 {
-    if (has_no_constructor(cls)) {
-        if (PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs)))
-            return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
-        if (Py_IS_TYPE(cls, &PyType_Type))
-            _Py_atomic_store_ptr_relaxed(&cls->tp_vectorcall, (void *)call_class);
-    }
+    if (has_no_constructor(cls) && (PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs))))
+        return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
     return create(cls);
 }
 
@@ -282,6 +317,7 @@ PyTypeObject Wrapper_Type = {
     .tp_getset = wrapper_getset,
 #endif
     .tp_new = wrapper_new,
+    .tp_methods = wrapper_methods,
     .tp_traverse = wrapper_traverse,
     .tp_clear = wrapper_clear,
     .tp_dealloc = wrapper_dealloc,

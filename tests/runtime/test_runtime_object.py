@@ -72,6 +72,26 @@ def test_arguments_need_an_init_or_a_new():
         Node(child=None)
 
 
+def test_a_class_can_gain_a_constructor_after_it_has_been_called():
+    class Late(po.Object):
+        pass
+
+    Late()
+    Late.__init__ = lambda self, a=0, *, b=0: setattr(self, "given", (a, b))
+    assert [Late().given, Late(1).given, Late(1, b=2).given] == [(0, 0), (1, 0), (1, 2)]
+
+
+def test_class_keywords_reach_a_base_that_comes_after_object():
+    class Registered:
+        def __init_subclass__(cls, key):
+            cls.key = key
+
+    class Keyed(po.Object, Registered, key=3):
+        pass
+
+    assert Keyed.key == 3
+
+
 def test_a_failed_init_frees_the_object():
     seen = []
 
