@@ -6,14 +6,15 @@
 
 /* A thread that has detached keeps its exception, and a callback would find it on attaching. No
  * count changes in moving it, and no other thread reads it, so this needs only the gate, which
- * keeps the thread state from being freed. */
+ * keeps the thread state, and the key by which it is found, from being freed. */
 static PyObject *swap_detached_exception(PyObject *exception)
 {
-    if (!PyGILState_GetThisThreadState() || !gate_enter())
+    if (!gate_enter())
         return NULL;
     PyThreadState *thread = PyGILState_GetThisThreadState();
-    PyObject *old = thread->current_exception;
-    thread->current_exception = exception;
+    PyObject *old = thread ? thread->current_exception : NULL;
+    if (thread)
+        thread->current_exception = exception;
     gate_leave();
     return old;
 }

@@ -10,8 +10,18 @@
 #define EXIT_WAIT_SECONDS 2.0
 
 static _Atomic bool closed;
-static _Atomic size_t inside;
 static POBJ_THREAD_LOCAL size_t own_entries;
+
+/* The entries of all threads. Each detached destructor passes through, so the count is spread. */
+enum { LANES = 32 };
+static struct {
+    _Alignas(128) _Atomic size_t inside;
+} lanes[LANES];
+
+static _Atomic size_t *own_lane(void)
+{
+    return &lanes[pobj_hash_address(&own_entries) % LANES].inside;
+}
 
 bool pobj_host_attached(void) { return is_attached(); }
 
@@ -22,9 +32,9 @@ bool gate_enter(void)
     if (!gate_is_open())
         return false;
     /* Count first, then look: close_gate does the two in the other order. */
-    atomic_fetch_add(&inside, 1);
+    atomic_fetch_add(own_lane(), 1);
     if (!gate_is_open() || Py_IsFinalizing()) {
-        atomic_fetch_sub(&inside, 1);
+        atomic_fetch_sub(own_lane(), 1);
         return false;
     }
     own_entries++;
@@ -35,7 +45,7 @@ void gate_leave(void)
 {
     POBJ_ASSERT(own_entries > 0);
     own_entries--;
-    atomic_fetch_sub(&inside, 1);
+    atomic_fetch_sub(own_lane(), 1);
 }
 
 bool attach(attachment *ticket)
@@ -74,7 +84,13 @@ int wait_until(bool (*done)(uint64_t), uint64_t arg, double seconds)
     return 1;
 }
 
-static bool others_have_left(uint64_t own) { return atomic_load(&inside) <= own; }
+static bool others_have_left(uint64_t own)
+{
+    size_t inside = 0;
+    for (size_t i = 0; i < LANES; i++)
+        inside += atomic_load(&lanes[i].inside);
+    return inside <= own;
+}
 
 static PyObject *close_gate(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ignored))
 {
@@ -85,7 +101,12 @@ static PyObject *close_gate(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ignor
     Py_RETURN_NONE;
 }
 
-static void after_fork_in_child(void) { atomic_store(&inside, own_entries); }
+static void after_fork_in_child(void)
+{
+    for (size_t i = 0; i < LANES; i++)
+        atomic_store(&lanes[i].inside, 0);
+    atomic_store(own_lane(), own_entries);
+}
 
 int register_callback(const char *module, const char *owner, const char *method,
                       PyMethodDef *function)
