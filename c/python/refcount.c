@@ -101,7 +101,7 @@ void refcount_retire(PyObject *wrapper)
 
 bool refcount_is_frozen(PyObject *object)
 {
-#ifdef KNOWN_HEADER
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX < 0x03100000
     enum { FROZEN_BIT = 1 << 3 };
     /* The allocator keeps a freed object's page until every attached thread has moved on. */
     return object && (_Py_atomic_load_uint8_relaxed(&object->ob_gc_bits) & FROZEN_BIT);
