@@ -27,6 +27,7 @@ class Build:
     settings: Callable[[Path], dict[str, str]]
     interpreter: interpreters.Interpreter | None = None  # else this one
     selection: str = ""  # for pytest -k
+    more_flags: str = ""
 
     @property
     def python(self) -> Path:
@@ -40,7 +41,8 @@ class Build:
     @property
     def flags(self) -> dict[str, str]:
         sanitize = f" -fsanitize={self.sanitizer}" if self.sanitizer else ""
-        return {"CFLAGS": f"-O1 -g -fno-omit-frame-pointer -DPOBJ_ASSERTIONS{sanitize}"}
+        usual = "-O1 -g -fno-omit-frame-pointer -DPOBJ_ASSERTIONS"
+        return {"CFLAGS": f"{usual}{sanitize} {self.more_flags}"}
 
     def environment(self, reports: Path) -> dict[str, str]:
         # The flags are for the extensions that tests compile.
@@ -79,7 +81,15 @@ BUILDS = {
     for each in (
         # A fork while other threads allocate can leave the child ASan's own allocator lock, held.
         Build("python", "address", asan_settings, selection="not fork_while_native_threads"),
-        Build("python-tsan", "thread", tsan_settings, interpreters.TSAN),
+        # In the usual model, glibc frees the variables of a thread that has ended on some other
+        # thread, and orders the two in a way that ThreadSanitizer cannot see.
+        Build(
+            "python-tsan",
+            "thread",
+            tsan_settings,
+            interpreters.TSAN,
+            more_flags="-ftls-model=initial-exec",
+        ),
         Build("python-debug", "", lambda _: {"POBJ_TEST_TIMEOUT": "230"}, interpreters.DEBUG),
     )
 }

@@ -14,6 +14,8 @@ pobj_field pobj_edge_new(pobj_object *value, int kind)
     return (pobj_field){(uintptr_t)value | (uintptr_t)(kind & POBJ_EDGE_KINDS)};
 }
 
+pobj_field pobj_edge_adopt(pobj_object *owned) { return pobj_edge_of(owned); }
+
 pobj_object *pobj_edge_target(pobj_field edge) { return pobj_target(edge); }
 
 void pobj_edge_drop(pobj_field edge)

@@ -71,8 +71,6 @@ pobj_type pobj_tensor_type = {
     .field_count = 1,
 };
 
-pobj_field pobj_edge_adopt(pobj_object *owned) { return pobj_edge_of(owned); }
-
 size_t pobj_itemsize(int dtype)
 {
     static const uint8_t sizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, sizeof(long double), 8, 16};
