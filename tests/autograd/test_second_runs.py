@@ -6,6 +6,7 @@ import os
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,6 +140,7 @@ def fill_in_place(cache, w):
     [
         lambda cache, w: pt.cos(cache["frequency"]),
         lambda cache, w: pt.exp(w),
+        lambda cache, w: w / w.norm(),
         lambda cache, w: pt.randn([2], "float64"),
         fill_in_place,
     ],
@@ -159,6 +161,18 @@ def test_a_cache_may_be_filled_on_first_use(fill, around, depth, tmp_path):
 
     found, expected = gradients(depth, blocks(tmp_path)[around]), gradients(0, blocks(0)["nothing"])
     assert found == pytest.approx(expected, abs=0.05 if around == "halves" else 1e-12)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_without_a_cache_nothing_of_the_parameters_is_kept(is_captured):
+    def fn(h=None):
+        inside.append(weakref.ref((scale := pt.exp(w)).storage()))
+        return pt.sin((data if h is None else h) * scale)
+
+    w, data, inside = leaf(0), const(0), []
+    y = pt.recompute(fn) if is_captured else pt.recompute(fn, data)
+    assert inside[0]() is None
+    close(pt.grad(y, w)[0], [0])
 
 
 @pytest.mark.parametrize("is_guarded", [False, True])

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _native
+from .. import _native, _nests
 from .._convert import is_tensor
 from .._graph import _changes
 from .._graph._helpers import GUARD, Run
 from .._storage import Storage
 from .._tensor import SERIAL_BITS, Tensor
+
+_ACTIVATION = 1  # in a set of reads: an argument, or a tensor from outside that has a history
 
 
 def is_from_another_thread(tensor: Tensor, since: _native.Moment) -> bool:
@@ -44,20 +47,27 @@ class FirstRun:
         self._arguments = 0
         self._sources: dict[int, int] = {}  # of what each storage holds, by its key
         self._bases: dict[int, int] = {}  # by key, the serial of the tensor that it was made for
+        # What was computed from parameters and constants alone, and what those ops saved.
+        self._of_parameters: list[weakref.ref[Tensor]] = []
+        self._saved_for_those: list[Storage | None] = []
 
     def begin(self, arguments: Iterable[Tensor]) -> None:
         for tensor in arguments:
             self.read(tensor, False)
-        self._arguments = (1 << len(self.reads)) - 1
+            key = tensor._storage_key
+            self._sources[key] = self._sources.get(key, 0) | _ACTIVATION
+        self._arguments = (2 << len(self.reads)) - 1
 
     def read(self, tensor: Tensor, as_values: bool) -> None:
         key = tensor._storage_key
         if not _native.made_since(tensor, self.began):
             if id(tensor) not in self.reads and (storage := tensor._peek_storage()) is not None:
-                bit = 1 << len(self.reads)
+                bit = 2 << len(self.reads)
                 version, stopped = tensor.inplace_version, tensor.stop_gradient
                 self.reads[id(tensor)] = Read(tensor, storage, key, version, stopped, bit)
                 self._sources[key] = self._sources.get(key, 0) | bit
+                if not tensor.is_leaf:
+                    self._sources[key] |= _ACTIVATION
                 self.versions[key] = version
         elif is_from_another_thread(tensor, self.began):  # we saw nothing of its ops
             self._escaped |= self._arguments
@@ -79,6 +89,8 @@ class FirstRun:
             if is_tensor(operand):
                 sources |= self._sources.get(operand._storage_key, 0)
         self._sources[result._storage_key] = sources
+        if not (sources | self._escaped) & _ACTIVATION and result.requires_grad:
+            self._of_parameters.append(weakref.ref(result))
         if not result._is_view:
             self._bases[result._storage_key] = result._serial
 
@@ -87,9 +99,17 @@ class FirstRun:
 
     def saved(self, tensor: Tensor) -> None:
         self.read(tensor, False)
-        self.needed |= self._escaped | self._sources.get(tensor._storage_key, 0)
+        sources = self._escaped | self._sources.get(tensor._storage_key, 0)
+        self.needed |= sources
+        if not sources & _ACTIVATION:
+            self._saved_for_those.append(tensor._peek_storage())
 
-    def end(self) -> None:
+    def end(self, result: Any) -> None:
+        """A cache of ``w / w.norm()`` will not be computed again, so what it saved must stay."""
+        returned = {id(tensor) for tensor in _nests.tensors_in(result)} | {id(None)}
+        if all(id(reference()) in returned for reference in self._of_parameters):
+            self._saved_for_those.clear()
+        self._of_parameters.clear()
         self._sources.clear()
         self._bases.clear()
         for read in self.reads.values():

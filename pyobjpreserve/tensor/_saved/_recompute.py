@@ -86,12 +86,14 @@ class _Segment:
             self.recipes = Recipes(distinct, self.first.versions)
             readers += (self.recipes,)
         settings = {"hooks": (*state.hooks, (self._number, self._saved)), "readers": readers}
+        result = None
         try:
-            return self.run.call(_modes.call_with, settings, self._call, given)
+            result = self.run.call(_modes.call_with, settings, self._call, given)
+            return result
         finally:
             self.recipes = None
             self.fingerprints.clear()
-            self.first.end()
+            self.first.end(result)
             self.wrote_to_packed = any(
                 alias.inplace_version > version
                 for alias, version in zip(aliases, versions, strict=True)
