@@ -16,7 +16,8 @@
 
 /* ---- The layouts ----
  *
- * They buy @@. */
+ * They buy speed. With pobj_tensor_read() and pobj_tensor_new() in their place, the benchmark's
+ * x * y takes 7% more instructions, and its layer 4% more. */
 
 typedef struct {
     pobj_object head;
