@@ -1,5 +1,6 @@
-/* Parsing the arguments of a fast call, where it is not the common case. */
-#include "runtime.h"
+/* Parsing the arguments of a fast call, where it is not the common case. It makes a tuple and a
+ * dict of its own, so nothing races. */
+#include "interpreter.h"
 
 int parse_fast_call(PyObject *const *args, Py_ssize_t count, PyObject *names, const char *format,
                     char **keywords, ...)

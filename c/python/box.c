@@ -1,7 +1,10 @@
 /* Boxes: native objects that hold a Python object.
  *
  * A box is born with its wrapper, and the wrapper holds the value. So the pin keeps it, a release
- * on a detached thread is deferred, and the collector sees it, all as for any other object. */
+ * on a detached thread is deferred, and the collector sees it, all as for any other object.
+ *
+ * The collector may clear the value while another thread reads it, so it is under the object's
+ * lock. */
 #include "runtime.h"
 
 typedef struct {

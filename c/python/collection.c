@@ -5,7 +5,7 @@
  *
  * CPython runs one collection at a time, and `busy` keeps out anyone else who calls the callback.
  */
-#include "runtime.h"
+#include "collector.h"
 
 enum {
     SMALL_HEAP = 4096,        /* objects with edges: so few that leaving some out saves nothing */

@@ -1,4 +1,6 @@
-/* The methods of RefList and RefSet. Each is one call of the core's list or set. */
+/* The methods of RefList and RefSet. Each is one call of the core's list or set, which takes the
+ * container's lock. Arguments are converted before it, and results wrapped after it, so threads may
+ * share a container freely. */
 #include "runtime.h"
 
 static pobj_object *list_of(PyObject *self)

@@ -3,7 +3,10 @@
  * The collector has cut the Python references among garbage. Only cycles of native edges remain,
  * so only their edges are cut, and never an owner edge. The cycles are the strongly connected
  * components of the snapshot, found by Tarjan's algorithm. They are cut and let go one at a time,
- * holders first, so a destructor finds whole all that it holds outside its own cycle. */
+ * holders first, so a destructor finds whole all that it holds outside its own cycle.
+ *
+ * Only the collecting thread runs here. Others may still read a member, so edges are cut under its
+ * lock. */
 #include "mirror.h"
 
 #define PLACED UINT32_MAX
@@ -106,7 +109,7 @@ static void free_component(search *state, const uint32_t *members, size_t size)
     for (size_t i = 0; i < size; i++) {
         for (uint32_t cuts = state->vertices[members[i]].next_edge; cuts; cuts--)
             pobj_release(native_of(targets[members[i]].face));
-        mirror_let_go(&targets[members[i]]);
+        state->graph->let_go(&targets[members[i]]);
     }
 }
 
@@ -122,7 +125,7 @@ void free_garbage(const snapshot *graph, size_t count)
         if (!graph->targets[i].face)
             continue;
         if (!state.vertices || !state.order)
-            mirror_let_go(&graph->targets[i]); /* its cycle waits for the next collection */
+            graph->let_go(&graph->targets[i]); /* its cycle waits for the next collection */
         else if (!state.vertices[i].number)
             search_from(&state, i);
     }

@@ -1,8 +1,10 @@
 /* Running a destructor that may call back into Python (G12).
  *
  * An object often dies while an exception unwinds, and Python code must not run with one pending.
- * So it is set aside for the call. What the destructor itself leaves is reported as unraisable. */
-#include "runtime.h"
+ * So it is set aside for the call. What the destructor itself leaves is reported as unraisable.
+ *
+ * It runs on any thread, attached or not, and touches only that thread's state. */
+#include "interpreter.h"
 
 /* A thread that has detached keeps its exception, and a callback would find it on attaching. No
  * count changes in moving it, and no other thread reads it, so this needs only the gate, which

@@ -2,8 +2,11 @@
  *
  * Py_AddPendingCall would not do: it waits for the main thread, which may be blocked. The thread
  * polls, so that a release costs no system call, and ends when idle, so that a quiet process has no
- * extra thread for os.fork() to warn about. */
-#include "runtime.h"
+ * extra thread for os.fork() to warn about.
+ *
+ * Any thread may start the drain thread while it is resigning; the order of their two steps, noted
+ * below, leaves no work behind. */
+#include "interpreter.h"
 
 enum { POLL_MICROSECONDS = 1000, IDLE_POLLS = 10, STACK_BYTES = 8 << 20, MOST_EXTRA_THREADS = 8 };
 

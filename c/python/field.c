@@ -1,4 +1,8 @@
-/* The Field and WeakField descriptors. */
+/* The Field and WeakField descriptors: attributes whose values are native edges.
+ *
+ * A field that C declares lies at an offset in the struct. One that Python declares has a key, in
+ * the owner's keyed table. Any threads may read and store at once, each in one step under the
+ * owner's lock. */
 #include "runtime.h"
 
 typedef struct {

@@ -2,8 +2,11 @@
  *
  * Attaching to an interpreter that is being torn down crashes or hangs. Every attach goes through
  * a gate, which an atexit hook closes before waiting for the threads inside. From then on a
- * detached release that would cross 2->1 leaks, and an upgrade that must attach fails. */
-#include "runtime.h"
+ * detached release that would cross 2->1 leaks, and an upgrade that must attach fails.
+ *
+ * Entering threads race with the one that closes. They count themselves and then look, and it
+ * closes and then counts, so one side always sees the other. */
+#include "interpreter.h"
 
 /* A thread still inside after this long is in a finalizer that blocks. It is then no different
  * from a daemon thread, which CPython stops by itself. */

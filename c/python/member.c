@@ -1,4 +1,7 @@
-/* The descriptor of a number in a native struct. */
+/* The descriptor of a number in a native struct.
+ *
+ * C may change several members in one step under the object's lock. So a number is converted
+ * outside that lock, and copied under it. */
 #include "runtime.h"
 
 typedef struct {

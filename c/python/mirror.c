@@ -15,7 +15,9 @@
  * 4. An upgrade of a target asks a weakref to its face whether it is garbage.
  * 5. tp_clear only marks a target. At "stop", cycles.c frees the marked ones in order.
  *
- * Leaving an edge out is always safe, since its target then has an owner that is not explained. */
+ * Leaving an edge out is always safe, since its target then has an owner that is not explained.
+ *
+ * Only the collecting thread changes the snapshot. Others read it under complete_lock. */
 #include "mirror.h"
 
 typedef struct {
@@ -317,7 +319,7 @@ void mirror_begin(bool young, PyObject *wrappers)
     set_complete(true);
 }
 
-void mirror_let_go(const target *item)
+static void mirror_let_go(const target *item)
 {
     PyObject *face = item->face;
     pobj_object *object = native_of(face);
@@ -360,6 +362,7 @@ size_t mirror_end(void)
     for (size_t i = 0; HOLDS_WRAPPERS && i < current.run_count; i++)
         if (current.runs[i].held)
             Py_DECREF(atomic_load(&current.runs[i].object->wrapper));
+    current.let_go = mirror_let_go;
     if (garbage)
         free_garbage(&current, garbage);
     free(current.runs);

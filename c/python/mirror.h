@@ -3,7 +3,7 @@
 #ifndef POBJ_MIRROR_H
 #define POBJ_MIRROR_H
 
-#include "runtime.h"
+#include "collector.h"
 
 #define NO_RUN UINT32_MAX
 
@@ -27,10 +27,10 @@ typedef struct {
     target *targets;
     uint32_t *edges; /* indexes of targets */
     size_t run_count, run_capacity, target_count, target_capacity, edge_count, edge_capacity;
+    /* Unflags a target and drops the snapshot's references to it. It can run any code. */
+    void (*let_go)(const target *item);
 } snapshot;
 
-/* Unflags the object and drops the snapshot's references. It can run any code. */
-void mirror_let_go(const target *item);
 /* Lets go of the targets that the collector cleared, which are those that still have a face. */
 void free_garbage(const snapshot *graph, size_t count);
 

@@ -1,4 +1,5 @@
-/* pyobjpreserve._runtime: the process's one copy of the library. */
+/* pyobjpreserve._runtime: the process's one copy of the library. It stands above every floor, sets
+ * each up once, and exports its names. Imports of it do not overlap, so nothing races. */
 #include "../handles/handle.h"
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *value)
@@ -65,8 +66,8 @@ static int exec_module(PyObject *module)
         &Wrapper_Type,  &NativeType_Type, &Field_Type,  &WeakField_Type, &Ref_Type,   &WeakRef_Type,
         &ListBase_Type, &SetBase_Type,    &Member_Type, &Box_Type,       &Lease_Type,
     };
-    PyMethodDef *groups[] = {functions, class_functions, drain_functions, census_functions,
-                             pointer_functions};
+    PyMethodDef *groups[] = {functions,        class_functions, drain_functions,
+                             census_functions, site_functions,  pointer_functions};
     if (check_interpreter() < 0 || setup() < 0 || handles_export(module) < 0 ||
         add_to_module(module, types, Py_ARRAY_LENGTH(types), groups, Py_ARRAY_LENGTH(groups)) < 0)
         return -1;

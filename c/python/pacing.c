@@ -5,7 +5,7 @@
  * never waits without end: the finalizer that holds things up may be waiting for this thread.
  *
  * Any attached threads race here. The variables are estimates, and a lost update costs one nap. */
-#include "runtime.h"
+#include "interpreter.h"
 
 enum { OBJECTS_BETWEEN_NAPS = 128, NAP_MICROSECONDS = 100, RELEASES_PER_OBJECT = 2 };
 #define OVERDUE_SECONDS 0.01 /* of an unbroken backlog */

@@ -1,5 +1,8 @@
 /* Foreign pointers as Python holds them: cffi's cdata, ctypes pointers and ints. Also the ways
- * between those and our own objects, for pyobjpreserve.ffi and pyobjpreserve.userdata. */
+ * between those and our own objects, for pyobjpreserve.ffi and pyobjpreserve.userdata.
+ *
+ * cffi's functions are looked up on first use, and kept for good. Threads that race to do so find
+ * the same ones. */
 #include "runtime.h"
 
 /* ---- cffi, through the function table that its compiled modules use ---- */

@@ -1,7 +1,9 @@
 /* Ref, Lease and WeakRef: one native reference each, held from Python.
  *
  * A Ref is itself the wrapper of an uncounted native object with one field, so that the collector
- * sees cycles through it as through any other edge. */
+ * sees cycles through it as through any other edge.
+ *
+ * Threads that share a Ref race only on that field. A WeakRef never changes. */
 #include "runtime.h"
 
 typedef struct {

@@ -12,7 +12,7 @@
  * Two writes do not depend on that, as CPython has no call for them: refcount_retire's on every
  * free-threaded version, and on 3.13t the two that later became PyUnstable_EnableTryIncRef and
  * PyUnstable_TryIncRef. docs/platforms.md lists them all. */
-#include "runtime.h"
+#include "interpreter.h"
 
 #if defined(Py_GIL_DISABLED) && PY_VERSION_HEX < 0x030F0000 && !defined(Py_REF_DEBUG)
 #define KNOWN_HEADER 1

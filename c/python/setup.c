@@ -1,5 +1,5 @@
 /* Plumbing for setting up the extension module, which happens on one thread. */
-#include "runtime.h"
+#include "interpreter.h"
 
 PyObject *import_attribute(const char *module, const char *name)
 {

@@ -3,8 +3,10 @@
  * A module's globals are in a cycle with any instance of a class that it defines. CPython frees
  * them in two collections that call no callbacks, so one native edge would keep them all: no
  * __del__ would run and no open file be flushed. The first comes just after it resets builtins and
- * the second just after it empties sys, so a capsule in each runs a mirrored one beforehand. */
-#include "runtime.h"
+ * the second just after it empties sys, so a capsule in each runs a mirrored one beforehand.
+ *
+ * Only the finalizing thread runs here. */
+#include "collector.h"
 
 static PyObject *gc_callbacks; /* the list that the collector reads */
 

@@ -5,8 +5,11 @@
  *
  * From 3.15, only a weakref with a callback is cleared that early. One without outlasts the
  * finalizers, and stays for good if they revive its object. So there the callback holds such a
- * weakref, and at the end of the collection it tells which objects need a new one. */
-#include "runtime.h"
+ * weakref, and at the end of the collection it tells which objects need a new one.
+ *
+ * Any thread may upgrade while the wrapper dies, so the object's weakref is read under its lock.
+ * The list of doubts belongs to the collecting thread. */
+#include "collector.h"
 
 static _Atomic bool collecting;
 static PyObject *doubted; /* list: plain weakrefs to what this collection has condemned */

@@ -9,8 +9,11 @@
  *
  * The base has no weak reference list: Object adds that, so that subtype_dealloc clears weakrefs
  * before slots. On free-threaded builds a weakref that outlived __del__ could otherwise hand the
- * dying wrapper to a slot value's finalizer. */
-#include "runtime.h"
+ * dying wrapper to a slot value's finalizer.
+ *
+ * Threads may race to make an object's first wrapper. One wins, under the object's lock, and the
+ * others free theirs unseen. */
+#include "wrappers.h"
 
 pobj_object *native_checked(PyObject *value, const char *what)
 {
@@ -87,7 +90,7 @@ PyObject *pobj_wrap(pobj_object *object)
         PyObject_GC_Del(fresh);
         Py_DECREF(cls);
     } else {
-        census_note_wrapped(object);
+        site_note_wrapped(object);
     }
     return Py_NewRef(wrapper);
 }

@@ -1,4 +1,4 @@
-"""Recording where and when objects are made. ``c/python/census.c`` says what a site is."""
+"""Recording where and when objects are made. ``c/python/sites.c`` says what a site is."""
 
 import contextlib
 import os
