@@ -224,6 +224,10 @@ def _is_looked_up(tensor: Tensor) -> bool:
     subscript or a call, whereas the program's own ``==`` is the instruction that is running.
     """
     references, frame = weakref.getweakrefs(tensor), sys._getframe(1).f_back
-    if len(references) < 2 or not any(getattr(r, "__callback__", None) for r in references):
+    callbacks = filter(None, (getattr(reference, "__callback__", None) for reference in references))
+    # With the GIL, the runtime has a callback too, which is a method of another weak reference.
+    if len(references) < 2 or all(
+        type(getattr(c, "__self__", 0)) is weakref.ref for c in callbacks
+    ):
         return False
     return frame is None or opcode.opname[frame.f_code.co_code[frame.f_lasti]] != "COMPARE_OP"
