@@ -1,1 +1,1 @@
-"""Bindings of real C libraries, in Python alone. docs/handles.md explains their patterns."""
+"""Bindings of real C libraries, in Python alone. docs/bind.md explains their patterns."""

@@ -1,17 +1,18 @@
 """GObject: a library with its own counts, containers and threads.
 
-A wrapper owns one reference of GObject's. What a GObject holds is repeated where Python's collector
-can see it: signal handlers as an attribute, and the items of a store in a RefSet.
+A wrapper owns one reference of GObject's. Python's collector sees what a GObject holds, since
+signal handlers are an attribute and the items of a store are declared as kept.
 """
 
+import atexit
 import ctypes.util
-import threading
 from collections.abc import Callable
 from typing import Any, Self
 
 import cffi
 
 import pyobjpreserve as po
+from pyobjpreserve import bind
 
 ffi = cffi.FFI()
 ffi.cdef("""
@@ -29,7 +30,9 @@ ffi.cdef("""
     unsigned g_list_model_get_n_items(void *store);
     void *g_list_model_get_item(void *store, unsigned position);
     void *g_thread_new(const char *name, void *function, void *data);
+    void *g_thread_self(void);
     void *g_thread_join(void *thread);
+    void g_thread_unref(void *thread);
     void *g_main_context_new(void);
     void g_main_context_unref(void *);
     void *g_main_loop_new(void *context, int running);
@@ -45,22 +48,28 @@ ffi.cdef("""
 lib = ffi.dlopen(ctypes.util.find_library("gio-2.0") or "gio-2.0")
 
 
-class Object(po.Handle, free=lib.g_object_unref, retain=lib.g_object_ref):
-    """The constructor takes over the caller's reference, and ``of`` takes one of its own."""
+class Object(po.Handle, free=lib.g_object_unref, retain=lib.g_object_ref, threads="shared"):
+    """GObject's counts and signals are thread-safe, so they need no lock."""
 
 
 class Action(Object):
+    _new = bind.constructor(lib.g_simple_action_new)
+    _connect = bind.function(lib.g_signal_connect_data)
+    _activate = bind.function(lib.g_action_activate)
+
     def __init__(self, name: str) -> None:
-        super().__init__(lib.g_simple_action_new(name.encode(), ffi.NULL))
         self.handlers: list[Callable[[Self], object]] = []
-        lib.g_signal_connect_data(self.pointer, b"activate", _on_activate, 0, ffi.NULL, 0)
+        self._new(name.encode(), None)
+        self._connect(b"activate", _on_activate, 0, None, 0)
 
     def activate(self) -> None:
-        with self.borrow() as action:
-            lib.g_action_activate(action, ffi.NULL)
+        """Call the handlers. What one of them raises comes out here."""
+        self._activate(None)
 
 
+# The GObject may outlive its wrapper, so it gets one lasting callback that looks for the wrapper.
 @ffi.callback("void(void *, void *, void *)")
+@bind.callback()
 def _on_activate(pointer: Any, parameter: Any, data: Any) -> None:
     if action := Action.find(pointer):
         for handler in action.handlers[:]:
@@ -73,64 +82,71 @@ def _free_store(store: Any) -> None:
     lib.g_object_unref(store)
 
 
-class ListStore(Object, free=_free_store):
-    items = po.Field()
-
-    def __init__(self) -> None:
-        super().__init__(lib.g_list_store_new(lib.g_object_get_type()))
-        self.lock, self.items = threading.RLock(), po.RefSet()  # a GListStore has no lock
-
-    def append(self, item: Object) -> None:
-        with self.lock, self.borrow() as store, item.borrow() as pointer:
-            self.items.add(item)
-            lib.g_list_store_append(store, pointer)
-
-    def remove(self, item: Object) -> None:
-        position = ffi.new("unsigned *")
-        with self.lock, self.borrow() as store, item.borrow() as pointer:
-            if not lib.g_list_store_find(store, pointer, position):
-                raise ValueError(f"{item!r} is not in the store")
-            lib.g_list_store_remove(store, position[0])
-            if not lib.g_list_store_find(store, pointer, position):
-                self.items.discard(item)
-
-    def __len__(self) -> int:
-        with self.lock, self.borrow() as store:
-            return lib.g_list_model_get_n_items(store)
-
-    def __getitem__(self, position: int) -> Any:
-        with self.lock, self.borrow() as store:
-            item = Object.of(lib.g_list_model_get_item(store, position), steal=True)
-        if item is None:
-            raise IndexError("the store has no such item")
-        return item
+def _remove(store: Any, item: Any) -> None:
+    if not lib.g_list_store_find(store, item, position := ffi.new("unsigned *")):
+        raise ValueError("the item is not in the store")
+    lib.g_list_store_remove(store, position[0])
 
 
-class MainLoop(po.Handle, free=lib.g_main_loop_unref):
-    """A loop on a thread that GLib starts. Use it in a with block, whose end waits for it."""
+def _found(item: Any, *_: Any) -> None:
+    if not item:
+        raise IndexError("the store has no such item")
 
-    def __init__(self) -> None:
-        super().__init__(lib.g_main_loop_new(context := lib.g_main_context_new(), False))
-        lib.g_main_context_unref(context)
-        self.threads = [lib.g_thread_new(b"loop", lib.g_main_loop_run, self.pointer)]
 
-    def call_soon(self, function: Callable[[], object]) -> None:
-        """Only GLib holds the function from here on, and it says when it has finished with it."""
-        with self.borrow() as loop:
-            source, data = lib.g_idle_source_new(), po.userdata.new(function)
-            lib.g_source_set_callback(source, _call_once, data, po.userdata.RELEASE)
-            lib.g_source_attach(source, lib.g_main_loop_get_context(loop))
-            lib.g_source_unref(source)
+class ListStore(Object, free=_free_store, threads="exclusive"):
+    __init__ = bind.constructor(lambda: lib.g_list_store_new(lib.g_object_get_type()))
+    __len__ = bind.function(lib.g_list_model_get_n_items)
+    __getitem__ = bind.function(
+        lib.g_list_model_get_item, returns=bind.new(Object, owner=None), check=_found
+    )
+    append = bind.function(lib.g_list_store_append, Self, bind.kept(Object))
+    remove = bind.function(_remove, Self, bind.released(Object))
 
-    def close(self) -> None:
-        if self.threads:
-            thread, loop = self.threads.pop(), self.pointer
-            self.call_soon(lambda: lib.g_main_loop_quit(loop))
-            lib.g_thread_join(thread)
-        super().close()
+
+def _call_soon(loop: Any, function: Callable[[], object]) -> None:
+    """Only GLib holds the function from here on, and it says when it has finished with it."""
+    source, data = lib.g_idle_source_new(), po.userdata.new(function)
+    lib.g_source_set_callback(source, _call_once, data, po.userdata.RELEASE)
+    lib.g_source_attach(source, lib.g_main_loop_get_context(loop))
+    lib.g_source_unref(source)
 
 
 @ffi.callback("int(size_t)")
+@bind.callback(error=False)
 def _call_once(data: int) -> bool:
     po.userdata.get(data)()
     return False
+
+
+class MainContext(po.Handle, free=lib.g_main_context_unref, threads="shared"):
+    __init__ = bind.constructor(lib.g_main_context_new)
+
+
+class MainLoop(po.Handle, free=lib.g_main_loop_unref, threads="shared"):
+    """A loop on a thread that GLib starts. It runs until it is closed, or until Python exits."""
+
+    _new = bind.constructor(lib.g_main_loop_new, MainContext)
+    call_soon = bind.function(_call_soon)
+
+    def __init__(self) -> None:
+        self._new(MainContext(), False)
+        self.thread = Thread(b"loop", lib.g_main_loop_run, self)
+        atexit.register(self.close)  # any later, and its thread could no longer run Python
+
+    def close(self, wait: bool = False) -> None:
+        """Wait for the functions that it has been given, and end its thread."""
+        super().close(wait=wait)
+        atexit.unregister(self.close)
+
+
+def _end_thread(loop: Any, thread: Any) -> None:
+    _call_soon(loop, lambda: lib.g_main_loop_quit(loop))
+    (lib.g_thread_unref if thread == lib.g_thread_self() else lib.g_thread_join)(thread)
+
+
+class Thread(
+    po.Handle, free=bind.function(_end_thread, bind.above(MainLoop), ...), threads="shared"
+):
+    """The loop owns its thread, so the thread ends before the loop is freed."""
+
+    __init__ = bind.constructor(lib.g_thread_new, ..., ..., MainLoop)

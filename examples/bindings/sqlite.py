@@ -1,99 +1,123 @@
 """SQLite: owned pointers, a parent that must be freed last, and callbacks.
 
 Any threads may share a connection, and any of them may close it while the others run queries.
+SQLite's own mutex is turned off, since a connection and its statements have one lock already.
 """
 
-import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyobjpreserve as po
+from pyobjpreserve import bind
 
-from .sqlite_lib import NULL, lib, new_cell, read, sql_function, string
+from .loader import callback, load, read, string
+
+DECLARATIONS = """
+    int sqlite3_open_v2(const char *path, void **db, int flags, void *file_system);
+    int sqlite3_close(void *db);
+    const char *sqlite3_errstr(int status);
+    const char *sqlite3_errmsg(void *db);
+    int sqlite3_create_function(void *db, const char *name, int count, int encoding, void *data,
+                                void *function, void *step, void *final);
+    int sqlite3_prepare_v2(void *db, const char *sql, int size, void **statement, void *rest);
+    int sqlite3_finalize(void *statement);
+    int sqlite3_step(void *statement);
+    int sqlite3_column_count(void *statement);
+    void *sqlite3_column_value(void *statement, int column);
+    int sqlite3_bind_null(void *statement, int index);
+    int sqlite3_bind_int64(void *statement, int index, long long);
+    int sqlite3_bind_double(void *statement, int index, double);
+    int sqlite3_bind_text(void *statement, int index, const char *, int size, long long how);
+    void sqlite3_result_null(void *context);
+    void sqlite3_result_int64(void *context, long long);
+    void sqlite3_result_double(void *context, double);
+    void sqlite3_result_text(void *context, const char *, int size, long long how);
+    void sqlite3_result_error(void *context, const char *, int size);
+    int sqlite3_value_type(void *value);
+    long long sqlite3_value_int64(void *value);
+    double sqlite3_value_double(void *value);
+    void *sqlite3_value_blob(void *value);
+    int sqlite3_value_bytes(void *value);
+    long long sqlite3_memory_used(void);
+"""
+lib = load("sqlite3", DECLARATIONS)
 
 type Value = int | float | str | bytes | None
 
 OK, ROW, DONE = 0, 100, 101
 INTEGER, FLOAT, TEXT, BLOB = 1, 2, 3, 4
-READ_WRITE_CREATE_AND_LOCK, UTF8, COPY_IT = 0x10006, 1, -1
+READ_WRITE_CREATE, NO_MUTEX, UTF8, COPY_IT = 0x6, 0x8000, 1, -1
 
 
 class Error(Exception):
     """SQLite refused something."""
 
 
-class Connection(po.Handle, free=lib.sqlite3_close):
-    def __init__(self, path: str = ":memory:") -> None:
-        cell = new_cell()
-        status = lib.sqlite3_open_v2(path.encode(), cell, READ_WRITE_CREATE_AND_LOCK, NULL)
-        super().__init__(cell[0])  # even a failed open leaves something to close
-        self.functions: dict[int, Callable[..., Value]] = {}
-        _check(cell[0], status)
+def _opened(status: int, *_: Any) -> None:
+    if status != OK:  # even a failed open leaves something to close, which bind sees to
+        raise Error(string(lib.sqlite3_errstr(status)).decode())
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[Any]:
-        """Hold SQLite's own mutex, so that an error message is that of our own call."""
-        with self.borrow() as db:
-            lib.sqlite3_mutex_enter(mutex := lib.sqlite3_db_mutex(db))
-            try:
-                yield db
-            finally:
-                lib.sqlite3_mutex_leave(mutex)
+
+def _ok(status: int, connection: "Connection", *_: Any) -> None:
+    if status not in (OK, ROW, DONE):  # the call still has the lock, so the message is its own
+        raise Error(connection._message().decode())
+
+
+def _owner_ok(status: int, statement: "Statement", *_: Any) -> None:
+    _ok(status, statement.owner)
+
+
+class Connection(po.Handle, free=lib.sqlite3_close):
+    _open = bind.constructor(lib.sqlite3_open_v2, ..., bind.out, check=_opened)
+    _message = bind.function(lib.sqlite3_errmsg, returns=string)
+    _define = bind.function(lib.sqlite3_create_function, *[...] * 5, bind.kept, check=_ok)
+
+    def __init__(self, path: str = ":memory:") -> None:
+        self._open(os.fsencode(path), READ_WRITE_CREATE | NO_MUTEX, None)
 
     def execute(self, sql: str, *parameters: Value) -> list[tuple[Value, ...]]:
         with Statement(self, sql, *parameters) as statement:
             return list(statement)
 
     def define(self, name: str, function: Callable[..., Value]) -> None:
-        """Make a function callable from SQL. C gets only a key, so cycles through it are freed."""
-        self.functions[key := id(function)] = function
-        with self.locked() as db:
-            arguments = (name.encode(), -1, UTF8, key, _call_function, NULL, NULL)
-            _check(db, lib.sqlite3_create_function(db, *arguments))
+        """Make a function callable from SQL. The connection keeps it, and cycles are collected."""
+
+        @callback("void(void *, int, void **)")
+        @bind.callback()
+        def call(context: Any, count: int, values: Any) -> None:
+            try:
+                _put("result", function(*(_get(values[i]) for i in range(count))), context)
+            except BaseException as error:  # SQLite must be told, so that it undoes the statement
+                lib.sqlite3_result_error(context, repr(error).encode(), -1)
+                if not isinstance(error, Exception):
+                    raise
+
+        self._define(name.encode(), -1, UTF8, None, call, None, None)
+
+
+def _step(statement: Any) -> tuple[int, tuple[Value, ...]]:
+    status = lib.sqlite3_step(statement)
+    columns = range(lib.sqlite3_column_count(statement) if status == ROW else 0)
+    return status, tuple(_get(lib.sqlite3_column_value(statement, i)) for i in columns)
 
 
 class Statement(po.Handle, free=lib.sqlite3_finalize):
     """An iterator over the rows of one query."""
 
+    _prepare = bind.constructor(lib.sqlite3_prepare_v2, Connection, ..., ..., bind.out, check=_ok)
+    # A Python function gets the pointers, and makes several raw calls in one step.
+    _set = bind.function(lambda self, i, value: _put("bind", value, self, i), check=_owner_ok)
+    _step = bind.function(_step, check=lambda result, self: _owner_ok(result[0], self))
+
     def __init__(self, connection: Connection, sql: str, *parameters: Value) -> None:
-        cell = new_cell()
-        with connection.locked() as db:
-            _check(db, lib.sqlite3_prepare_v2(db, sql.encode(), -1, cell, NULL))
-            try:
-                super().__init__(cell[0], owner=connection)
-            except ValueError:  # another thread closed the connection, so the pointer is still ours
-                lib.sqlite3_finalize(cell[0])
-                raise
-            with self.borrow() as statement:
-                for index, value in enumerate(parameters, 1):
-                    _check(db, _put("bind", value, statement, index))
+        self._prepare(connection, sql.encode(), -1, None)
+        for index, value in enumerate(parameters, 1):
+            self._set(index, value)
 
     def __iter__(self) -> Iterator[tuple[Value, ...]]:
-        while True:
-            with self.owner.locked() as db, self.borrow() as statement:
-                if (status := lib.sqlite3_step(statement)) == DONE:
-                    return
-                _check(db, OK if status == ROW else status)
-                columns = range(lib.sqlite3_column_count(statement))
-                row = tuple(_get(lib.sqlite3_column_value(statement, i)) for i in columns)
+        while row := self._step()[1]:
             yield row
-
-
-@sql_function
-def _call_function(context: Any, count: int, arguments: Any) -> None:
-    try:
-        connection = Connection.find(lib.sqlite3_context_db_handle(context))
-        if connection is None:
-            raise Error("the connection is closed")
-        function = connection.functions[lib.sqlite3_user_data(context)]
-        _put("result", function(*(_get(arguments[i]) for i in range(count))), context)
-    except Exception as error:
-        lib.sqlite3_result_error(context, repr(error).encode(), -1)
-
-
-def _check(db: Any, status: int) -> None:
-    if status != OK:
-        raise Error(string(lib.sqlite3_errmsg(db)).decode())
 
 
 def _get(value: Any) -> Value:

@@ -1,18 +1,17 @@
 """libxml2: pointers that are borrowed from a parent, with one wrapper for each.
 
 An element keeps its Python attributes for as long as its document lives, and any element keeps the
-whole document alive. libxml2 has no locks of its own, so each document has one.
+whole document alive. libxml2 has no locks, and needs none: a document and its elements have one.
 """
 
-import contextlib
 import ctypes.util
-import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import cffi
 
 import pyobjpreserve as po
+from pyobjpreserve import bind
 
 ffi = cffi.FFI()
 ffi.cdef("""
@@ -37,86 +36,101 @@ lib.xmlInitParser()
 ELEMENT, QUIET_AND_OFFLINE = 1, 32 | 64 | 2048
 
 
-class Attic(po.Handle, free=lib.xmlFreeNode):
-    """The parent of a document's loose elements. xmlFreeNode reads the document, its owner."""
+def _parsed(document: Any, *_: Any) -> None:
+    if not document:
+        raise ValueError("the text is not well-formed XML")
 
 
 class Document(po.Handle, free=lib.xmlFreeDoc):
-    attic = po.Field()
-    elements = po.Field()  # the wrappers made so far, so that they keep their attributes
+    _parse = bind.constructor(lib.xmlReadMemory, check=_parsed)
+    _root = bind.function(lib.xmlDocGetRootElement)
 
     def __init__(self, text: str) -> None:
-        data = text.encode()
-        pointer = lib.xmlReadMemory(data, len(data), ffi.NULL, b"UTF-8", QUIET_AND_OFFLINE)
-        if not pointer:
-            raise ValueError("the text is not well-formed XML")
-        super().__init__(pointer)
-        self.lock, self.elements = threading.RLock(), po.RefSet()
-        self.attic = Attic(lib.xmlNewDocRawNode(pointer, ffi.NULL, b"attic", ffi.NULL), owner=self)
-        self.root = self.wrap(lib.xmlDocGetRootElement(pointer))
+        self._parse(data := text.encode(), len(data), None, b"UTF-8", QUIET_AND_OFFLINE)
+        self.attic = Attic(self, None, b"attic", None)
+        self.elements: set[Element] = set()  # the wrappers so far, so that they keep attributes
+        self.root = self.wrap(self._root())
 
     def wrap(self, node: Any) -> "Element":
         self.elements.add(element := Element.of(node, owner=self.attic))
         return element
 
     def new_element(self, name: str, text: str = "") -> "Element":
-        with self.lock, self.borrow() as document, self.attic.borrow() as attic:
-            node = lib.xmlNewDocRawNode(document, ffi.NULL, name.encode(), text.encode())
-            return self.wrap(lib.xmlAddChild(attic, node))
+        self.elements.add(element := self.attic.new_element(name.encode(), text.encode()))
+        return element
+
+
+class String(po.Handle, free=lib.xmlFree):
+    decode = bind.function(lambda letters: ffi.string(letters).decode())
+
+
+# Declared, these get pointers in place of handles, and run under the document's lock.
+
+
+def _new_node(document: Any, parent: Any, name: bytes, text: bytes) -> Any:
+    return lib.xmlAddChild(parent, lib.xmlNewDocRawNode(document, ffi.NULL, name, text))
+
+
+def _move(parent: Any, node: Any) -> None:
+    above = parent
+    while above and above != node:
+        above = above.parent
+    if above:
+        raise ValueError("an element cannot go inside itself")
+    lib.xmlUnlinkNode(node)
+    lib.xmlAddChild(parent, node)
+
+
+def _parent(node: Any, attic: Any, wrap: Callable[[Any], "Element"]) -> "Element | None":
+    return wrap(node.parent) if node.parent.type == ELEMENT and node.parent != attic else None
+
+
+def _children(node: Any, wrap: Callable[[Any], "Element"]) -> "list[Element]":
+    found, child = [], lib.xmlFirstElementChild(node)
+    while child:
+        found.append(wrap(child))
+        child = lib.xmlNextElementSibling(child)
+    return found
+
+
+class Attic(po.Handle, free=lib.xmlFreeNode):
+    """The parent of a document's loose elements. xmlFreeNode reads the document, its owner."""
+
+    __init__ = bind.constructor(lib.xmlNewDocRawNode, Document)
+    new_element = bind.function(
+        _new_node, bind.above(Document), Self, returns=bind.part(lambda _: Element)
+    )
 
 
 class Element(po.Handle):
     """It has no free: the document or its attic frees the node."""
 
+    name = property(bind.function(lambda node: ffi.string(node.name).decode()))
+    _content = bind.function(lib.xmlNodeGetContent, returns=bind.new(String, owner=None))
+    _parent = bind.function(_parent, Self, bind.above(Attic))
+    _children = bind.function(_children)
+    _append = bind.function(_move, Self, Self)
+    # An element that is taken out of its parent stays usable, and can be appended again.
+    remove = bind.function(_move, bind.above(Attic), Self)
+
     @property
     def document(self) -> Document:
         return self.owner.owner
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[Any]:
-        with self.document.lock, self.borrow() as node:
-            yield node
-
-    @property
-    def name(self) -> str:
-        with self.locked() as node:
-            return ffi.string(node.name).decode()
-
     @property
     def text(self) -> str:
-        with self.locked() as node, ffi.gc(lib.xmlNodeGetContent(node), lib.xmlFree) as content:
-            return ffi.string(content).decode()
+        return self._content().decode()
 
     @property
     def parent(self) -> "Element | None":
-        with self.locked() as node:
-            is_top = node.parent.type != ELEMENT or Attic.find(node.parent)
-            return None if is_top else self.document.wrap(node.parent)
+        return self._parent(self.document.wrap)
 
     @property
     def children(self) -> "list[Element]":
-        with self.locked() as node:
-            found, child = [], lib.xmlFirstElementChild(node)
-            while child:
-                found.append(self.document.wrap(child))
-                child = lib.xmlNextElementSibling(child)
-            return found
+        return self._children(self.document.wrap)
 
     def append(self, child: "Element") -> None:
         """Move an element of the same document to the end of this one."""
         if child.document is not self.document:
             raise ValueError("the element belongs to another document")
-        with self.locked() as node, child.borrow() as moved:
-            above = node
-            while above and above != moved:
-                above = above.parent
-            if above:
-                raise ValueError("an element cannot go inside itself")
-            lib.xmlUnlinkNode(moved)
-            lib.xmlAddChild(node, moved)
-
-    def remove(self) -> None:
-        """Take it out of its parent. It stays usable, and can be appended again."""
-        with self.locked() as node, self.owner.borrow() as attic:
-            lib.xmlUnlinkNode(node)
-            lib.xmlAddChild(attic, node)
+        self._append(child)

@@ -1,8 +1,17 @@
-"""The example bindings, on the real libraries. Run them with --poison."""
+"""The example bindings, on the real libraries. Run them with --poison.
+
+In each, any thread calls, closes and drops whatever any other has made.
+"""
 
 import contextlib
 import gc
 import importlib
+import io
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from random import Random
 from typing import Any
 
 import pyobjpreserve as po
@@ -18,9 +27,67 @@ def binding(name: str) -> Any:
         raise Unavailable(str(error).partition("\n")[0]) from None
 
 
+class Pool:
+    """A few objects that all threads share. Putting one in drops another."""
+
+    def __init__(self, make: Callable[[], Any] | None = None) -> None:
+        self.make = make
+        self.items: list[Any] = [make and make() for _ in range(3)]
+
+    def any(self, chance: Random) -> Any:
+        if (item := chance.choice(self.items)) is None:
+            raise ValueError("it was closed or dropped")
+        return item
+
+    def put(self, chance: Random, item: Any) -> Any:
+        self.items[chance.randrange(len(self.items))] = item
+        return item
+
+    def disturb(self, chance: Random) -> None:
+        """Close or drop one, or leave it to the collector."""
+        item, fate = self.items[slot := chance.randrange(len(self.items))], chance.randrange(3)
+        self.items[slot] = self.make and self.make()
+        if isinstance(item, po.Handle) and fate == 0:
+            item.close()
+        elif isinstance(item, po.Handle) and fate == 1:
+            vars(item)["cycle"] = item
+
+
+def share(
+    run: Run,
+    pools: list[Pool],
+    *steps: Callable[[Random], object],
+    refusals: tuple[str, ...] = (),
+    around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> None:
+    """Have threads take steps at random. Only these refusals, and "closed", may stop one."""
+    succeeded = set()
+
+    def disturb(chance: Random) -> None:
+        chance.choice(pools).disturb(chance)
+
+    def work(index: int) -> None:
+        chance = run.random(index)
+        with around():
+            for _ in range(run.iterations):
+                step = chance.choice(steps) if chance.randrange(10) else disturb
+                try:
+                    step(chance)
+                    succeeded.add(step)
+                except Exception as error:
+                    if not any(words in str(error) for words in ("closed", *refusals)):
+                        raise
+
+    with_collector(run, work)
+    assert run.iterations < 1000 or succeeded == {disturb, *steps}
+    for pool in pools:
+        pool.items.clear()
+    gc.collect()
+
+
 @scenario
 def binding_sqlite(run: Run) -> None:
-    """Threads query, abandon statements in cycles and close connections under each other."""
+    """Threads share connections and statements, with SQLite's own mutex turned off."""
     sqlite = binding("sqlite")
 
     def connect() -> Any:
@@ -28,85 +95,173 @@ def binding_sqlite(run: Run) -> None:
         db.define("twice", lambda value: 2 * value if db else None)
         return db
 
-    shared = [connect() for _ in range(3)]
+    connections, statements = Pool(connect), Pool()
 
-    def work(index: int) -> None:
-        chance = run.random(index)
-        for step in range(run.iterations):
-            db = shared[slot := chance.randrange(len(shared))]
-            try:
-                assert db.execute("select twice(?)", step) == [(2 * step,)]
-                abandoned = sqlite.Statement(db, "select twice(1) union all select 3")
-                abandoned.rows = iter(abandoned)
-                assert next(abandoned.rows) == (2,)
-            except (ValueError, sqlite.Error) as error:
-                assert "closed" in str(error), error
-            if step % 20 == 0:
-                shared[slot] = connect()
-                if chance.random() < 0.5:
-                    db.close()
+    def query(chance: Random) -> None:
+        number = chance.randrange(1000)
+        assert connections.any(chance).execute("select twice(?)", number) == [(2 * number,)]
 
-    with_collector(run, work)
-    shared.clear()
-    gc.collect()
+    def prepare(chance: Random) -> None:
+        sql = "select twice(?) union all select 'text'"
+        statements.put(chance, sqlite.Statement(connections.any(chance), sql, 1))
+
+    def step(chance: Random) -> None:
+        assert next(iter(statements.any(chance)), None) in ((2,), ("text",), None)
+
+    share(run, [connections, statements], query, prepare, step)
     assert sqlite.lib.sqlite3_memory_used() == 0
 
 
 @scenario
 def binding_libxml2(run: Run) -> None:
-    """Threads move the elements of documents that they know only by an element."""
+    """Threads move the elements of documents, some of which they know only by an element."""
     xml = binding("xmltree")
+    documents, elements = Pool(lambda: xml.Document(f"<a>{'<b><c>7</c></b>' * 5}</a>")), Pool()
 
-    def parse() -> Any:
-        return xml.Document(f"<a>{'<b><c>text</c></b>' * 5}</a>").root
+    def add(chance: Random) -> None:
+        document = documents.any(chance)
+        document.root.append(elements.put(chance, document.new_element("new", "7")))
 
-    shared = [parse() for _ in range(3)]
+    def walk(chance: Random) -> None:
+        element = elements.any(chance)
+        for each in (element.parent or element).children:
+            assert each.name in ("a", "b", "c", "new") and set(each.text) <= {"7"}
+            elements.put(chance, each)
 
-    def work(index: int) -> None:
-        chance = run.random(index)
-        for step in range(run.iterations):
-            root = shared[slot := chance.randrange(len(shared))]
-            try:
-                root.append(new := root.document.new_element("new", str(step)))
-                new.step = step
-                for child in root.children:
-                    assert child.name == "b" or int(child.text) == getattr(
-                        child, "step", int(child.text)
-                    )
-                chance.choice([new, *root.children]).remove()
-            except ValueError as error:
-                assert "closed" in str(error), error
-            if step % 20 == 0:
-                shared[slot] = parse()
-                if chance.random() < 0.5:
-                    root.document.close()
+    def move(chance: Random) -> None:
+        elements.any(chance).append(elements.any(chance))
 
-    with_collector(run, work)
+    def remove(chance: Random) -> None:
+        elements.any(chance).remove()
+
+    refusals = ("inside itself", "another document")
+    share(run, [documents, elements], add, walk, move, remove, refusals=refusals)
 
 
 @scenario
 def binding_gobject(run: Run) -> None:
-    """Cycles through stores and handlers, whose signals GLib's own thread emits."""
+    """Cycles through stores and handlers, whose signals GLib's own thread emits too."""
     g = binding("gobject")
-    calls: list[bool] = []
+    stores, actions = Pool(g.ListStore), Pool(lambda: g.Action("step"))
+    asked: list[None] = []
+    answered: list[None] = []
 
-    def work(index: int) -> None:
-        for step in range(run.iterations):
-            store, action = g.ListStore(), g.Action("step")
-            store.append(action)
-            store.append(store)
-            action.handlers.append(lambda it, store=store: calls.append(store[0] is it))
-            loop.call_soon(action.activate)
-            shared.append(store)
-            if step % 8:
-                shared.remove(store)
-            elif len(shared) > 20:
-                with shared.lock, contextlib.suppress(StopIteration):
-                    shared.remove(next(each for each in shared if getattr(each, "done", False)))
-            store.done = step % 8 == 0
+    def append(chance: Random) -> None:
+        stores.any(chance).append(chance.choice([stores, actions]).any(chance))
 
-    shared = g.ListStore()
+    def remove(chance: Random) -> None:
+        store = stores.any(chance)
+        store.remove(store[chance.randrange(len(store) or 1)])
+
+    def connect(chance: Random) -> None:
+        store = stores.any(chance)
+        actions.any(chance).handlers[:] = [lambda _: len(store)]
+
+    def activate(chance: Random) -> None:
+        actions.any(chance).activate()
+
+    def activate_on_the_loop(chance: Random) -> None:
+        def call(action: Any = actions.any(chance)) -> None:  # noqa: B008
+            answered.append(None)
+            with contextlib.suppress(ValueError):
+                action.activate()
+
+        loop.call_soon(call)
+        asked.append(None)
+
     with g.MainLoop() as loop:
-        with_collector(run, work)
+        steps = append, remove, connect, activate, activate_on_the_loop
+        share(run, [stores, actions], *steps, refusals=("no such item", "not in the store"))
     po.drain(60)
-    assert calls == [True] * run.threads * run.iterations
+    assert len(answered) == len(asked)
+
+
+@scenario
+def binding_lmdb(run: Run) -> None:
+    """Threads share environments, transactions, cursors and views, and commit or abandon writes."""
+    lmdb, mine = binding("lmdb"), threading.local()
+
+    def write(chance: Random, environment: Any) -> Any:
+        mine.writer = weakref.ref(writer := lmdb.Writer(environment))
+        writer[b"a"] = writer[b"b"] = bytes([size := chance.randrange(1, 256)]) * size * 20
+        return writer
+
+    def create() -> Any:
+        return lmdb.Environment(f"{tempfile.mkdtemp(dir=folder)}/db", sync=False)
+
+    def commit(chance: Random) -> None:
+        write(chance, environments.any(chance)).commit()
+
+    def begin(chance: Random) -> None:
+        environment = environments.any(chance)
+        made = lmdb.Reader(environment) if chance.randrange(9) else write(chance, environment)
+        cursors.put(chance, iter(transactions.put(chance, made)))
+
+    def get(chance: Random) -> None:
+        transaction = transactions.any(chance)
+        assert values.put(chance, transaction[b"a"]) == transaction[b"b"]
+
+    def advance(chance: Random) -> None:
+        values.put(chance, next(cursors.any(chance), (None, None))[1])
+
+    def look(chance: Random) -> None:
+        value = values.any(chance)
+        assert bytes(value) == bytes([len(value) // 20]) * len(value)
+
+    @contextlib.contextmanager
+    def ending_its_writer() -> Iterator[None]:
+        """The thread itself ends only after the others, which may be waiting to write."""
+        try:
+            yield
+        finally:
+            if writer := getattr(mine, "writer", lambda: None)():
+                writer.close()
+            while lmdb.Writer._is_second():
+                gc.collect()
+
+    with tempfile.TemporaryDirectory() as folder:
+        pools = environments, transactions, cursors, values = [Pool(create), Pool(), Pool(), Pool()]
+        refusals = ("belongs to the thread", "a Writer already", "MDB_NOTFOUND", "READERS_FULL")
+        steps = commit, begin, get, advance, look
+        share(run, pools, *steps, refusals=refusals, around=ending_its_writer)
+    assert not lmdb._writing
+
+
+@scenario
+def binding_cairo(run: Run) -> None:
+    """Threads draw from each other's surfaces and buffers, and every PDF comes out whole."""
+    cairo = binding("cairo")
+    files: list[io.BytesIO] = []
+    images = Pool(lambda: cairo.ImageSurface(8, 8, bytearray(256)))
+    contexts, views, fonts = Pool(), Pool(), Pool(lambda: cairo.font("serif"))
+
+    def begin(chance: Random) -> None:
+        if chance.randrange(20):
+            surface = images.any(chance) if chance.randrange(4) else cairo.ImageSurface(8, 8)
+        else:
+            files.append(file := io.BytesIO())
+            surface = cairo.PDFSurface(file, 8, 8)
+        contexts.put(chance, cairo.Context(surface))
+
+    def draw(chance: Random) -> None:
+        (context := contexts.any(chance)).set_source_rgb(0, 0, 0)
+        context.rectangle(chance.randrange(8), 0, 2, 8)
+        context.fill()
+
+    def copy(chance: Random) -> None:
+        (context := contexts.any(chance)).set_source_surface(images.any(chance), 0, 0)
+        context.paint()
+
+    def set_font(chance: Random) -> None:
+        (context := contexts.any(chance)).font = fonts.any(chance)
+        assert context.font.family == "serif"
+
+    def view(chance: Random) -> None:
+        if isinstance(surface := contexts.any(chance).target, cairo.ImageSurface):
+            views.put(chance, surface.pixels)
+
+    def look(chance: Random) -> None:
+        assert set(views.any(chance)) <= {0, 255}
+
+    share(run, [images, contexts, views, fonts], begin, draw, copy, set_font, view, look)
+    assert all(file.getvalue().endswith(b"%%EOF\n") for file in files)

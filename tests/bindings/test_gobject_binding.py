@@ -1,7 +1,6 @@
 """The GObject example."""
 
 import gc
-import importlib
 import threading
 import weakref
 
@@ -12,9 +11,8 @@ from pyobjpreserve.testing import race
 
 
 @pytest.fixture(scope="module")
-def g(library):
-    library("gio-2.0")
-    module = importlib.import_module("examples.bindings.gobject")
+def g(example):
+    module = example("gobject")
     module.ffi.cdef("void g_object_add_weak_pointer(void *, void **);")
     return module
 
@@ -37,7 +35,9 @@ def test_an_item_that_only_a_store_holds_keeps_its_class_and_attributes(g):
     del item
     assert list(store) == [ref()]
     store.remove(store[0])
-    assert len(store) == 0 and len(store.items) == 0
+    assert len(store) == 0 and ref() is None
+    with pytest.raises(ValueError, match="not in the store"):
+        store.remove(g.Action("stranger"))
 
 
 @pytest.mark.thread_unsafe(reason="drives the collector")
@@ -78,3 +78,18 @@ def test_threads_share_a_store(g):
 
     race(work, work, rounds=200)
     assert len(store) == 0
+
+
+def test_what_a_handler_raises_comes_out_of_activate(g):
+    action = g.Action("fail")
+    action.handlers.append(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        action.activate()
+
+
+def test_a_loop_can_be_closed_on_its_own_thread(g):
+    loop, closed = g.MainLoop(), threading.Event()
+    loop.call_soon(lambda: (loop.close(), closed.set()))
+    assert closed.wait(60)
+    with pytest.raises(ValueError, match="MainLoop is closed"):
+        loop.call_soon(print)

@@ -2,9 +2,6 @@
 
 import faulthandler
 import gc
-import os
-import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -42,7 +39,7 @@ def test_a_statement_keeps_its_connection_and_is_closed_with_it():
     rows = iter(statement := Statement(Connection(), COUNT.format("i"), 5))
     assert next(rows) == (1,)
     statement.owner.close()
-    with pytest.raises(ValueError, match="Connection is closed"):
+    with pytest.raises(ValueError, match="Statement is closed"):
         next(rows)
 
 
@@ -71,25 +68,43 @@ def test_close_races_with_queries():
         race(query, query, lambda db=db: (time.sleep(0.001), db.close()))
 
 
+def test_each_thread_gets_the_message_of_its_own_error():
+    db = Connection()
+
+    def ask_for(table):
+        for _ in range(500):
+            with pytest.raises(Error, match=f"no such table: {table}$"):
+                db.execute(f"select * from {table}")
+
+    race(lambda: ask_for("left_one"), lambda: ask_for("right_one"))
+
+
+def test_an_interrupt_in_a_function_comes_out_and_undoes_the_statement():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    db = Connection()
+    db.define("interrupt", interrupt)
+    db.execute("create table t(x)")
+    with pytest.raises(KeyboardInterrupt):
+        db.execute("insert into t values (1), (interrupt())")
+    assert db.execute("select * from t") == []
+
+
 @pytest.mark.thread_unsafe(reason="drives the collector")
 def test_a_free_may_wait_for_a_mutex_whose_holder_collects():
-    db, inside = Connection(), threading.Event()
-    statements = [Statement(db, "select 1")]
+    class WithMutex(Connection):
+        def __init__(self):
+            self._open(b":memory:", sqlite.READ_WRITE_CREATE | 0x10000, None)
+
+    db, inside = WithMutex(), threading.Event()
     db.define("collect", lambda: (inside.set(), time.sleep(0.05), gc.collect())[-1])
+    collect, statements = Statement(db, "select collect()"), [Statement(db, "select 1")]
     faulthandler.dump_traceback_later(20, exit=True)  # nothing else can end a stopped world
-    race(lambda: db.execute("select collect()"), lambda: (inside.wait(), statements.clear()))
+    # A raw call has only SQLite's mutex, so the free is not left to it.
+    race(
+        lambda: sqlite.lib.sqlite3_step(collect.pointer),
+        lambda: (inside.wait(), statements.clear()),
+    )
     faulthandler.cancel_dump_traceback_later()
     assert not statements
-
-
-@pytest.mark.thread_unsafe(reason="starts a process")
-@pytest.mark.iterations(1)
-@pytest.mark.skipif(
-    not hasattr(sys.modules["examples.bindings.sqlite_lib"], "ffi"),
-    reason="this run uses ctypes already",
-)
-def test_all_of_this_through_ctypes():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    environment = os.environ | {"SQLITE_WITH_CTYPES": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout

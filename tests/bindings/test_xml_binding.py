@@ -1,7 +1,6 @@
 """The libxml2 example."""
 
 import gc
-import importlib
 import weakref
 
 import pytest
@@ -12,9 +11,8 @@ TEXT = "<shelf><book>Émile</book><book>Walden</book></shelf>"
 
 
 @pytest.fixture(scope="module")
-def xml(library):
-    library("xml2")
-    return importlib.import_module("examples.bindings.xmltree")
+def xml(example):
+    return example("xmltree")
 
 
 def test_an_element_has_one_wrapper_which_keeps_its_attributes_and_its_document(xml):
