@@ -101,6 +101,7 @@ static bool swap_grad(graph_tensor *owner, graph_tensor *old, graph_tensor *grad
 {
     set_accumulates(&grad->head, !layout_of(geometry_of(owner)));
     pobj_field edge = pobj_edge_new(&grad->head, POBJ_STRONG_EDGE);
+    POBJ_PAUSE("grad: about to swap");
     pobj_object_lock(&owner->head);
     bool unchanged = pobj_edge_target(owner->grad) == (pobj_object *)old;
     if (unchanged)

@@ -1,4 +1,4 @@
-"""release_data() while a reader has seen the storage and has not yet counted its reference."""
+"""Narrow windows in the life of a tensor: a release during a read, racing sums, an early birth."""
 
 import sys
 import threading
@@ -57,3 +57,15 @@ def test_a_tensor_from_before_the_tensor_layer_was_imported_trains():
     (x * weight).sum().backward()
     x.grad = weight.grad
     assert (x.stop_gradient, x.is_leaf, x.grad.tolist()) == (True, True, [3] * 4)
+
+
+@isolated("first", "assigned", hooks=True)
+def test_a_pass_that_loses_the_race_for_grad_adds_again(kind):
+    pt = tensors()
+    x = pt.to_tensor([1.0], stop_gradient=False)
+    if kind == "assigned":
+        x.grad = pt.zeros([1])
+    slow = Paused("grad: about to swap", (x * 2).backward)
+    (x * 3).backward()
+    slow.finish()
+    assert x.grad.tolist() == [5]
