@@ -15,6 +15,7 @@ SHIPPED = {
     "c/cmake": "cmake",
     "c/core": "c/core",
     "c/tensor": "c/tensor",
+    "docs": "docs",  # which the findings of an audit link to
 }
 
 

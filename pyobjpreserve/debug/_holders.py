@@ -13,6 +13,7 @@ from ._census import Record
 from ._heap import Heap
 from ._names import edge_name, object_name, reference_name
 from ._sites import PACKAGE_FOLDER, describe_site
+from ._uses import what_holds_off_free
 
 _MAX_PATHS = 5
 _MAX_STEPS = 24
@@ -24,10 +25,11 @@ def why_alive(obj: Object) -> str:
 
     A path starts at a module, at a variable of the calling thread, or at an object that C code
     holds. References that C code holds to ``obj`` itself are counted. This may walk the whole heap.
+    For a handle it also names the views, borrows and calls that hold off its ``free``.
     """
     if not issubclass(type(obj), Object):
         raise TypeError(f"why_alive() needs a pyobjpreserve.Object, not {type(obj).__name__}")
-    return explain(Heap(), _runtime.address_of(obj))
+    return "\n".join([explain(Heap(), _runtime.address_of(obj)), *what_holds_off_free(obj)])
 
 
 def explain(heap: Heap, address: int) -> str:

@@ -1,0 +1,294 @@
+"""G14: declared calls, closes and frees on several threads."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+import pyobjpreserve as po
+from pyobjpreserve import bind
+from pyobjpreserve.testing import race
+
+
+@contextlib.contextmanager
+def meanwhile(manager):
+    """Have another thread stay inside a with block."""
+    inside, leave = threading.Event(), threading.Event()
+
+    def stay():
+        with manager:
+            inside.set()
+            leave.wait()
+
+    (thread := threading.Thread(target=stay)).start()
+    inside.wait()
+    try:
+        yield leave
+    finally:
+        leave.set()
+        thread.join()
+
+
+def elsewhere(function, *arguments):
+    return race(lambda: function(*arguments))[0]
+
+
+@contextlib.contextmanager
+def blocked(function, *arguments):
+    """The call, on another thread, is still waiting when the block begins."""
+    (thread := threading.Thread(target=function, args=arguments)).start()
+    thread.join(0.03)
+    assert thread.is_alive()
+    yield
+    thread.join()
+
+
+def test_g14_calls_and_frees_in_one_tree_never_overlap(one):
+    root = one.Node(None)
+
+    def work():
+        mine = one.Node(root)
+        for _ in range(1500):
+            mine.use()
+            one.Node(mine)
+
+    race(work, work, work)
+
+
+def test_g14_a_keeper_and_its_item_have_one_lock(one):
+    holder, item = one.Node(None), one.Node(None)
+    holder.hold(item)
+    with meanwhile(item.borrow(lock=True)) as leave, blocked(holder.use):
+        leave.set()
+
+
+def test_g14_calls_on_two_trees_in_opposite_orders_do_not_deadlock(one):
+    a, b = one.Node(None), one.Node(None)
+    race(*[lambda x=x, y=y: [x.use_with(y) for _ in range(3000)] for x, y in ((a, b), (b, a))])
+
+
+def test_other_trees_shared_handles_and_unlocked_calls_do_not_wait(one):
+    class Shared(one.Node, threads="shared"):
+        pass
+
+    node, shared = one.Node(None), Shared(None)
+    with meanwhile(node.borrow(lock=True)), meanwhile(shared.borrow(lock=True)):
+        assert one.Node(None).use() == shared.use() == 7
+        assert bind.function(one.lib.node_get, lock=False)(node) == 0
+        with meanwhile(one.Node(shared).borrow(lock=True)):
+            assert one.Node(shared).use() == 7
+
+
+def test_g14_a_drop_leaves_its_free_to_the_holder_of_the_lock(one):
+    freed_on = []
+
+    class Noted(one.Node, free=lambda p: (one.lib.node_free(p), freed_on.append(me()))):
+        pass
+
+    me, root = threading.get_ident, one.Node(None)
+    children = [Noted(root)]
+    with meanwhile(root.borrow(lock=True)):
+        children.clear()
+        assert freed_on == []
+    assert len(freed_on) == 1 and freed_on != [me()]
+
+
+def test_close_takes_the_lock_and_is_done_when_it_returns(one):
+    serial = (child := one.Node(one.Node(None))).serial
+    with meanwhile(child.owner.borrow(lock=True)) as leave, blocked(child.close):
+        assert not child.closed
+        leave.set()
+    assert one.lib.freed_at(serial)
+
+
+def test_close_is_done_when_it_returns_while_other_threads_drop_what_it_owns(one):
+    roots = [one.Node(None) for _ in range(400)]
+    children, barrier = [[one.Node(root) for _ in range(3)] for root in roots], threading.Barrier(2)
+
+    def close():
+        for root in roots:
+            serial = root.serial
+            barrier.wait()
+            root.close()
+            unfreed.extend([] if one.lib.freed_at(serial) else [serial])
+
+    unfreed = []
+    race(close, lambda: [(barrier.wait(), each.clear()) for each in children])
+    assert unfreed == []
+
+
+def test_close_can_wait_for_other_threads_but_not_for_its_own(one):
+    child = one.Node(root := one.Node(None))
+    serial = root.serial
+    with meanwhile(child.borrow()) as leave, blocked(root.close, True):
+        leave.set()
+    assert one.lib.freed_at(serial)
+    node = one.Node(None)
+    with node.borrow(), bind.view(node, node.data(), 1):
+        node.close(wait=True)
+
+
+def test_g14_a_consuming_call_waits_for_a_borrow_whose_thread_can_still_make_calls(one):
+    node = one.Node(None)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(node.borrow())
+        with blocked(node.finish, 0):
+            assert node.use() == 7
+            stack.close()
+    assert node.closed
+
+
+def test_a_ring_of_waits_is_an_error_for_the_thread_that_would_close_it(one):
+    a, b, barrier = one.Node(None), one.Node(None), threading.Barrier(2)
+
+    def cross(held, wanted):
+        try:
+            with held.borrow(lock=True):
+                barrier.wait()
+                return wanted.use()
+        except RuntimeError as error:
+            return str(error)[:25]
+
+    outcomes = race(lambda: cross(a, b), lambda: cross(b, a))
+    assert set(outcomes) == {7, "Node.use() would deadlock"}
+
+
+def test_a_waiter_gets_its_turn_beside_a_thread_that_never_pauses(one):
+    node, done = one.Node(None), threading.Event()
+    slow = bind.function(lambda _: time.sleep(0.002))
+
+    def busy():
+        while not done.is_set():
+            slow(node)
+
+    race(busy, lambda: ([node.use() for _ in range(20) if not time.sleep(0.001)], done.set()))
+
+
+def test_a_generator_can_take_its_lock_to_another_thread(one):
+    def rows():
+        with node.borrow(lock=True):
+            yield
+
+    node = one.Node(None)
+    next(suspended := rows())
+    elsewhere(suspended.close)
+    assert elsewhere(node.use) == 7
+
+
+def test_a_handle_of_one_thread_refuses_the_others(one):
+    child = one.Node(local := one.Local(None))
+    for call in local.use, child.use, local.close, local.borrow(lock=True).__enter__:
+        with pytest.raises(RuntimeError, match="belongs to the thread that created it"):
+            elsewhere(call)
+    assert child.use() == 7
+
+
+def test_its_free_runs_on_that_thread_at_the_next_call_or_at_its_end(one):
+    freed_on, box, barrier = [], [], threading.Barrier(2)
+
+    class Local(one.Local, free=lambda p: (one.lib.node_free(p), freed_on.append(me()))):
+        pass
+
+    def create():
+        box.extend(Local(None) for _ in range(3))
+        for expected in 1, 2:
+            barrier.wait()
+            barrier.wait()
+            assert len(freed_on) == expected - 1
+            if expected == 1:
+                one.Node(None).use()
+        return me()
+
+    def drop():
+        for _ in range(2):
+            barrier.wait()
+            box.pop()
+            barrier.wait()
+
+    me = threading.get_ident
+    assert freed_on == [race(create, drop)[0]] * 3 and box[0].closed
+    with pytest.raises(RuntimeError, match="which has ended"):
+        box[0].use()
+
+
+def test_frees_in_a_tree_that_was_never_locked_do_not_wait_and_the_first_call_waits_for_them():
+    inside, leave = threading.Event(), threading.Event()
+
+    class Plain(po.Handle, free=lambda pointer: pointer == 2 and (inside.set(), leave.wait())):
+        use = bind.function(id)
+
+    root = Plain(1)
+    (thread := threading.Thread(target=Plain(2, root).close)).start()
+    inside.wait()
+    Plain(3, root).close()
+    assert Plain.find(3) is None
+    with blocked(root.use):
+        leave.set()
+    thread.join()
+
+
+def test_such_a_free_may_itself_make_the_first_call():
+    class Plain(po.Handle, free=lambda pointer: pointer == 2 and seen.append(root.use())):
+        use = bind.function(int)
+
+    seen, root = [], Plain(1)
+    Plain(2, root).close()
+    assert seen == [1] and elsewhere(root.use) == 1
+
+
+PROGRAM = """
+import os, signal, threading
+from stress.strict import WAYS, binding
+c = binding.make(WAYS[0])
+def hold(manager):
+    inside = threading.Event()
+    def stay():
+        with manager:
+            inside.set()
+            threading.Event().wait()
+    threading.Thread(target=stay, daemon=True).start()
+    inside.wait()
+locked, borrowed, free = c.Node(None), c.Node(None), c.Node(None)
+hold(locked.borrow(lock=True))
+hold(borrowed.borrow())
+waits = [locked.use, lambda: free.use_with(locked), locked.close, lambda: borrowed.finish(0)]
+"""
+
+
+@pytest.mark.thread_unsafe(reason="starts a process")
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="there is no interval timer here")
+def test_ctrl_c_ends_any_wait_and_leaves_no_lock_held(run):
+    program = """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for wait in *waits, lambda: borrowed.close(wait=True):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                wait()
+            except KeyboardInterrupt:
+                print("ended", end=" ")
+        (thread := threading.Thread(target=lambda: print(free.use()))).start()
+        thread.join()
+    """
+    assert run(PROGRAM, program) == "ended " * 5 + "7"
+
+
+@pytest.mark.thread_unsafe(reason="starts a process")
+@pytest.mark.skipif(not hasattr(os, "fork") or sys.platform == "win32", reason="needs fork()")
+def test_a_child_of_fork_never_waits_for_a_thread_that_it_does_not_have(run):
+    program = """
+        with free.borrow(lock=True):
+            pid = os.fork()
+        if not pid:
+            for wait in waits:
+                try: wait()
+                except RuntimeError as error: print("survive" in str(error), end=" ")
+            borrowed.close(wait=True)
+            print(free.use(), flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    assert run(PROGRAM, program) == "True " * 4 + "7"
