@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from . import (
+    calls,
     chart,
     guards,
     handles,
@@ -29,6 +30,7 @@ TABLES = {
     "objects": objects.run,
     "heaps": heaps.run,
     "handles": handles.run,
+    "calls": calls.run,
     "tensors": tensors.run,
     "models": models.run,
     "guards": guards.run,

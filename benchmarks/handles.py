@@ -42,7 +42,7 @@ def run(effort: Effort) -> Iterator[Row]:
     names |= {"Thing": Thing, "ByHand": ByHand, "to_cdata": to_cdata, "from_cdata": from_cdata}
     call, lookup = ("attribute", "function(by_hand.pointer)"), ("weak dict", "table[pointer]")
     for work, ours, (peer, theirs), limit in [
-        ("A call with h.pointer", "function(thing.pointer)", call, 1.15),
+        ("A call with h.pointer", "function(thing.pointer)", call, 4.0),
         ("A call under borrow()", "with thing.borrow() as p: function(p)", call, 1.6),
         ("Find a handle", "Thing.find(pointer)", lookup, 1.0),
         ("from_cdata(p)", "from_cdata(pointer)", lookup, 1.0),

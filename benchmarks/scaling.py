@@ -26,7 +26,7 @@ def _count() -> None:
         [0].append(1)
 
 
-def _throughput(prepare: Prepare, cpus: tuple[int, ...], seconds: float) -> float:
+def throughput(prepare: Prepare, cpus: tuple[int, ...], seconds: float) -> float:
     def work() -> float:
         step = prepare()
         step()
@@ -73,7 +73,7 @@ def run(effort: Effort) -> Iterator[Row]:
 def two_threads(work: str, prepare: Prepare, effort: Effort, target: float | None) -> Row:
     # One thread runs on each CPU in turn: on a shared host, the two are often not equally fast.
     sides = {
-        name: partial(_throughput, prepare, cpus, 2 * effort.seconds)
+        name: partial(throughput, prepare, cpus, 2 * effort.seconds)
         for name, cpus in [("first", (0,)), ("both", (0, 1)), ("second", (1,))]
     }
     rates = interleave(sides, effort.rounds)

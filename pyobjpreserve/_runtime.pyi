@@ -180,6 +180,7 @@ def install_helpers(
     new_kept: Callable[[], SetBase],
     untangle: Callable[[Any], list[Any]],
     in_order: Callable[[list[Any]], list[Any]],
+    with_length: Callable[[Any], Any],
     /,
 ) -> None: ...
 def prepare_handle_class(cls: type[HandleBase], /) -> None: ...

@@ -81,8 +81,11 @@ void tally_uses(handle *self, thread *me, use_tally *tally)
         for (size_t i = 0; i < call->used_count; i++)
             if (call->used[i] == self)
                 calls--, tally->own++;
-    /* A call does not say which thread it is on. */
-    *(is_inherited(self) || Py_IsFinalizing() ? &tally->lost : &tally->others) += calls;
+    /* Neither a call nor a close says which thread it is on. */
+    if (me->unlisted && (state & HANDLE_CLOSED))
+        tally->own += calls;
+    else
+        *(is_inherited(self) || Py_IsFinalizing() ? &tally->lost : &tally->others) += calls;
 }
 
 /* ---- borrow() ---- */

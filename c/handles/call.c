@@ -189,7 +189,7 @@ static int enter(call *self)
 {
     for (retry again = {0};; again.other_thread = 0) {
         int status = take_locks_and_uses(self);
-        if (POBJ_UNLIKELY(self->declared->keep) && status == 1 && !self->kept &&
+        if (POBJ_UNLIKELY(self->declared->keep || self->consumed) && status == 1 && !self->kept &&
             keep_arguments(self) < 0)
             return -1;
         if (POBJ_UNLIKELY(self->consumed) && status == 1)
@@ -210,10 +210,12 @@ static PyObject *call_library(call *self)
     PyObject *returned =
         PyObject_Vectorcall(declared->function, self->values,
                             (size_t)self->value_count | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
+    bool was_called = returned || !PyErr_ExceptionMatches(declared->not_called);
+    PyObject *result = !returned || declared->is_plain ? returned : make_result(self, returned);
+    /* Only now, since a consumed handle holds off its owner, which may be the result's too. */
     if (POBJ_UNLIKELY(self->consumed))
-        stop_consuming(self, self->use_count,
-                       returned || !PyErr_ExceptionMatches(declared->not_called));
-    return !returned || declared->is_plain ? returned : make_result(self, returned);
+        stop_consuming(self, self->use_count, was_called);
+    return result;
 }
 
 static POBJ_APART int check_self(const Function *declared, PyObject *self)
@@ -262,6 +264,8 @@ POBJ_HOT PyObject *call_declared(PyObject *function, PyObject *const *args, size
             Py_DECREF(self.values[i]);
     Py_XDECREF(self.kept);
     if (POBJ_UNLIKELY(self.frame.error)) {
+        if (PyErr_Occurred())
+            note_failure(&self);
         Py_CLEAR(result);
         PyErr_SetRaisedException(self.frame.error);
     }

@@ -20,10 +20,8 @@ static PyObject *call_back(PyObject *object, PyObject *const *args, size_t count
     if (result)
         return result;
     PyObject *error = PyErr_GetRaisedException();
-    if (me->top && !me->top->error) {
-        me->top->error = error;
+    if (me->top && fail_frame(me->top, error))
         return Py_NewRef(self->error_value);
-    }
     PyObject *pending = shelter_begin(me);
     if (!postpone_interrupt(error)) {
         PyErr_SetRaisedException(error);

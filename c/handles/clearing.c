@@ -12,6 +12,7 @@
 
 typedef struct {
     Py_ssize_t unexplained;
+    PyObject *last_frame;
     bool in_use, was_tracked;
 } verdict;
 
@@ -22,6 +23,7 @@ typedef struct {
     verdict *verdicts;
     size_t *slots, mask; /* a hash table of indexes, plus one */
     size_t *stack, stacked;
+    PyObject *frame; /* the object being read, if each of its referents is to count only once */
     bool decided;
 } Judge;
 
@@ -36,11 +38,15 @@ static size_t *slot_of(Judge *judge, PyObject *object)
     }
 }
 
-static int explain(PyObject *object, void *judge)
+static int explain(PyObject *object, void *arg)
 {
+    Judge *judge = arg;
     size_t index = *slot_of(judge, object);
-    if (index)
-        ((Judge *)judge)->verdicts[index - 1].unexplained--;
+    verdict *found = index ? &judge->verdicts[index - 1] : NULL;
+    if (found && !(judge->frame && found->last_frame == judge->frame)) {
+        found->unexplained--;
+        found->last_frame = judge->frame;
+    }
     return 0;
 }
 
@@ -62,10 +68,11 @@ static bool has_weakrefs(PyObject *object)
     return offset && *(PyObject **)((char *)object + offset);
 }
 
-/* A suspended frame also reports references that own no count. A finalized one holds nothing. */
-static bool reports_only_what_it_owns(PyObject *object)
+/* From 3.14, a frame may report a second reference to an object that owns no count. */
+static bool may_report_twice(PyObject *object)
 {
-    return !PyGen_Check(object) && !PyCoro_CheckExact(object) && !PyAsyncGen_CheckExact(object);
+    return PY_VERSION_HEX >= 0x030E0000 &&
+           (PyGen_Check(object) || PyCoro_CheckExact(object) || PyAsyncGen_CheckExact(object));
 }
 
 static int decide(PyObject *self, visitproc Py_UNUSED(visit), void *Py_UNUSED(arg))
@@ -76,7 +83,8 @@ static int decide(PyObject *self, visitproc Py_UNUSED(visit), void *Py_UNUSED(ar
     for (size_t i = 0; i < judge->count; i++) {
         PyObject *object = judge->objects[i];
         judge->verdicts[i].unexplained += Py_REFCNT(object) - 1; /* less the list's */
-        if (PyObject_IS_GC(object) && reports_only_what_it_owns(object))
+        judge->frame = may_report_twice(object) ? object : NULL;
+        if (PyObject_IS_GC(object))
             Py_TYPE(object)->tp_traverse(object, explain, judge);
     }
     for (size_t i = 0; i < judge->count; i++) {

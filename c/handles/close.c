@@ -32,6 +32,7 @@ bool mark_closed(handle *self, bool explicitly)
 static void close_all_owned(handle *self, closing *how)
 {
     wrapper_list owned = {0}, marked = {0};
+    this_thread()->unlisted++;
     find_owned(self, SIZE_MAX, &owned);
     for (size_t i = 0; i < owned.count; i++) {
         handle *each = as_handle(owned.items[i]);
@@ -50,6 +51,7 @@ static void close_all_owned(handle *self, closing *how)
         end_use(as_handle(marked.items[i]), how);
     list_drop(&marked);
     list_drop(&owned);
+    this_thread()->unlisted--;
 }
 
 void close_quietly(handle *self, closing *how)

@@ -62,8 +62,9 @@ typedef struct {
     PyObject *self; /* of a constructor */
     PyObject *const *arguments;
     int argument_count, value_count;
-    handle *first; /* among the arguments */
-    PyObject *kept;
+    handle *first;          /* among the arguments */
+    PyObject *kept;         /* the store of its keeper */
+    uintptr_t part_address; /* of the handle for which an owner does the keeping, or zero */
     /* Sets of indexes: into values, and into used. */
     uint32_t owned_values, consumed, kept_handles;
     size_t use_count, root_count;
@@ -81,6 +82,8 @@ handle *find_above(const call *self, handle *start, PyTypeObject *cls);
 int choose_owner(const call *self, const output *rule, handle **owner);
 /* Before C is called: keeps what the library will go on using. 0, or -1 with an exception. */
 int keep_arguments(call *self);
+/* Moves the pending exception to the call's frame. */
+void note_failure(call *self);
 /* Takes over what C returned, and gives the call's result. */
 PyObject *make_result(call *self, PyObject *returned);
 

@@ -100,7 +100,11 @@ PyObject *tied_pointer(handle *self)
         return keeping(self->form == FORM_INT ? PyObject_CallOneArg(helpers.tied_int, self->pointer)
                                               : copy_of(self->pointer),
                        (PyObject *)tether);
-    PyObject *pointer = cffi_gc(self->pointer, (PyObject *)tether);
+    bool is_plain = Py_TYPE(self->pointer)->tp_base == &PyBaseObject_Type;
+    PyObject *pointer = is_plain ? Py_NewRef(self->pointer)
+                                 : PyObject_CallOneArg(helpers.with_length, self->pointer);
+    if (pointer)
+        Py_SETREF(pointer, cffi_gc(pointer, (PyObject *)tether));
     Py_DECREF(tether);
     return pointer;
 }

@@ -82,8 +82,11 @@ static void finish(handle *self, wrapper_list *next)
     PyObject *watch = self->watch;
     handle *owner = (handle *)pobj_target(self->owner);
     self->watch = NULL;
+    bool is_garbage = refcount_weakref_is_dead(watch);
+    if (is_garbage && atomic_load(&collecting_thread) == this_thread()->id)
+        unfreed_garbage--;
     /* An edge that left garbage would keep its target for another collection. */
-    pobj_field kept = refcount_weakref_is_dead(watch) || !pobj_target(self->kept)
+    pobj_field kept = is_garbage || !pobj_target(self->kept)
                           ? pobj_edge_of(NULL)
                           : pobj_edge_swap(&self->kept, pobj_edge_of(NULL));
     pobj_lock_drop(&self->head.lock);
@@ -127,6 +130,9 @@ static bool claim(handle *self, wrapper_list *next)
     if (is_held_off(self, &may_be_ring)) {
         if (may_be_ring)
             untangle(self, next);
+        if (atomic_load(&handles_held_off) && atomic_load(&self->owned_count) &&
+            !(atomic_fetch_or(&self->state, HANDLE_WAS_IDLE) & HANDLE_WAS_IDLE))
+            find_waiting(&self->head, next); /* those that it both owns and keeps */
         return false;
     }
     uint64_t before = atomic_fetch_or(&self->state, HANDLE_DUE);
@@ -165,17 +171,18 @@ static bool carry_out(handle *self, bool locked, wrapper_list *next, closing *ho
     free_permit permit = takes_hold ? tree_ask_to_free(self, me, how) : FREE_LOCKED;
     if (permit == FREE_LEFT)
         return false;
-    frame inside = {.outer = me->top, .casual = permit == FREE_CASUAL ? self->tree : NULL};
+    frame inside = {.outer = me->top, .tree = takes_hold ? self->tree : NULL, .permit = permit};
     me->top = &inside;
     /* Release: the allocator orders it before any reuse of the address, which table.c asks about.
      */
     atomic_store_explicit(&self->freed_by, me->id, memory_order_release);
-    call_free(self->kind, self->pointer, wrapper_of(self), how);
+    closing *asker = atomic_load(&self->closed_epoch) ? how : NULL; /* of this very free */
+    call_free(self->kind, self->pointer, wrapper_of(self), asker);
     finish(self, next); /* which can run finalizers, and they may lock the tree too */
     me->top = inside.outer;
     if (inside.error)
-        report_error(how, inside.error, wrapper_of(self));
-    if (takes_hold && (permit == FREE_LOCKED || inside.casual))
+        report_error(asker, inside.error, wrapper_of(self));
+    if (takes_hold && inside.permit != FREE_LAPSED)
         unlock_tree(self->tree, me, how);
     return true;
 }

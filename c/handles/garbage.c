@@ -16,7 +16,7 @@ enum { DEBUG_SAVEALL = 32 };
 static PyObject *saved_garbage, *get_debug, *set_debug; /* of the gc module */
 static bool is_saving;
 static Py_ssize_t first_saved;
-static size_t watches_cleared;
+static bool has_heard;
 static PyObject *choose_at_exit;
 
 /* ---- Drops ---- */
@@ -108,8 +108,10 @@ static PyObject *on_watch_cleared(PyObject *Py_UNUSED(self), PyObject *const *ar
 {
     uint64_t collector = atomic_load(&collecting_thread);
     if (collector == this_thread()->id) {
-        if (!watches_cleared++ && !is_saving)
+        unfreed_garbage++;
+        if (!has_heard && !is_saving)
             start_saving();
+        has_heard = true;
     } else if (!collector && PyVectorcall_NARGS(count) && Py_REFCNT(args[0]) > 1) {
         /* This collection will not tell us of its end. All is whole now, so it is the best time
          * left. The first call deals with every handle, and lets go of their watches. */
@@ -179,8 +181,16 @@ static PyObject *put_in_order(wrapper_list *wrappers, bool needs_order, PyObject
     return ordered;
 }
 
-/* Returns how many of the handles had not been freed. */
-static size_t close_handles_among(PyObject *garbage, PyObject *choose)
+/* The collector has cleared the weakref through which a base tells this class of its changes. So
+ * the class must no longer cache what it looks up. */
+static void stop_caching(PyTypeObject *cls)
+{
+    enum { ALL_VERSIONS_USED = 30000 };
+    PyType_Modified(cls);
+    cls->tp_versions_used = ALL_VERSIONS_USED;
+}
+
+static void close_handles_among(PyObject *garbage, PyObject *choose)
 {
     wrapper_list wrappers = {0};
     size_t count = 0;
@@ -189,6 +199,8 @@ static size_t close_handles_among(PyObject *garbage, PyObject *choose)
         PyObject *object = PyList_GET_ITEM(garbage, i);
         bool is_due = must_be_freed(object);
         count += is_due;
+        if (PyType_Check(object))
+            stop_caching((PyTypeObject *)object);
         has_order |= is_due && has_edges(object);
         if (is_due || (has_native(object) && has_edges(object)))
             list_add(&wrappers, object);
@@ -202,7 +214,6 @@ static size_t close_handles_among(PyObject *garbage, PyObject *choose)
             if (must_be_freed(PyList_GET_ITEM(list, i)))
                 close_quietly(as_handle(PyList_GET_ITEM(list, i)), NULL);
     Py_XDECREF(ordered);
-    return count;
 }
 
 static void renew_cleared_watches(void)
@@ -217,8 +228,6 @@ static void renew_cleared_watches(void)
 
 static void on_ending(void)
 {
-    size_t expected = watches_cleared;
-    watches_cleared = 0;
     PyObject *garbage = NULL, *choose = choose_at_exit;
     if (is_saving) {
         is_saving = false;
@@ -231,15 +240,18 @@ static void on_ending(void)
             Py_CLEAR(garbage);
         PyErr_Clear();
     }
-    bool all_came = (garbage ? close_handles_among(garbage, choose) : 0) == expected;
+    if (garbage)
+        close_handles_among(garbage, choose);
     /* From here on nothing of the garbage may be found. */
-    uint64_t collector = atomic_exchange(&collecting_thread, UINT64_MAX);
+    atomic_store(&collecting_thread, UINT64_MAX);
     if (garbage) {
         Py_XDECREF(choose);
         clear_garbage(garbage);
     }
-    if (!all_came && collector)
+    if (unfreed_garbage)
         renew_cleared_watches();
+    unfreed_garbage = 0;
+    has_heard = false;
     atomic_store(&collecting_thread, 0);
 }
 
@@ -253,8 +265,17 @@ static PyObject *free_all_at_exit(PyObject *Py_UNUSED(module), PyObject *args)
     if (!Py_IsFinalizing())
         return PyErr_Format(PyExc_RuntimeError, "the interpreter is not exiting");
     Py_XSETREF(choose_at_exit, Py_NewRef(choose));
+    creator_catch_up(this_thread());
     PyList_Clear(keeper);
     collect_at_exit();
+    /* No collection could run, or the program saves its garbage. Either way all is still whole. */
+    PyObject *nothing = choose_at_exit ? PyList_New(0) : NULL;
+    if (nothing) {
+        Py_CLEAR(choose_at_exit);
+        close_handles_among(nothing, choose);
+        Py_DECREF(nothing);
+    }
+    PyErr_Clear();
     Py_RETURN_NONE;
 }
 

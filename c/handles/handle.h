@@ -18,7 +18,8 @@ enum {
     HANDLE_FREED = 1 << 4,    /* that is done */
     HANDLE_ASKED = 1 << 5,    /* an owner has called its close method */
     HANDLE_HELD_OFF = 1 << 6, /* it is counted in handles_held_off */
-    HANDLE_USE = 1 << 7,
+    HANDLE_WAS_IDLE = 1 << 7, /* the handles that waited for that have been told */
+    HANDLE_USE = 1 << 8,
 };
 
 /* The items of a class's __handle__ tuple: see _handles/_handle.py. */
@@ -59,6 +60,7 @@ typedef struct handle {
     uint8_t rank;
     _Atomic uint64_t lock_word;
     struct handle *joined, *left;
+    _Atomic size_t joiners;
 
     _Atomic uint32_t closed_epoch; /* in which close() closed it, or zero */
     _Atomic uint64_t freed_by;     /* the thread that has begun its free, or zero */
@@ -135,13 +137,17 @@ void restore_signal_action(int number);
 
 /* ---- threads.c ---- */
 
+/* What a free has of its tree's lock: see tree.c. */
+typedef enum { FREE_LOCKED, FREE_CASUAL, FREE_LAPSED, FREE_LEFT } free_permit;
+
 /* A declared call or a free that a thread is inside. It lives on that thread's stack. */
 typedef struct frame {
     struct frame *outer;
     PyObject *error; /* from the first callback that raised */
     handle **used;   /* the handles of which it has a use */
     size_t used_count;
-    handle *casual; /* the tree that counts it as a casual free: see tree.c */
+    handle *tree; /* of which a free has a hold */
+    free_permit permit;
 } frame;
 
 typedef struct {
@@ -149,9 +155,13 @@ typedef struct {
     frame *top;
     struct creator *creator;
     unsigned shelters;
+    unsigned unlisted; /* the closes and results that have uses which no frame lists */
 } thread;
 
 thread *this_thread(void);
+/* Makes an exception the frame's own and takes it over, if it is the first, or the first interrupt.
+ */
+bool fail_frame(frame *inside, PyObject *error);
 /* Whether another thread will never run again, because of a fork or the interpreter's exit. */
 bool thread_is_lost(uint64_t id);
 /* Whether this is the thread that runs Python's signal handlers. */
@@ -162,7 +172,7 @@ int threads_setup(void);
 
 /* What _handles/_handle.py installs. */
 typedef struct {
-    PyObject *tied_int, *new_kept, *untangle, *in_order;
+    PyObject *tied_int, *new_kept, *untangle, *in_order, *with_length;
 } python_helpers;
 
 extern python_helpers helpers;
@@ -225,8 +235,6 @@ int shelter_setup(void);
 
 /* ---- tree.c. Each takes any handle that has a lock, and follows joins by itself. ---- */
 
-typedef enum { FREE_LOCKED, FREE_CASUAL, FREE_LEFT } free_permit;
-
 handle *tree_root(handle *tree);
 /* Whether it has ever been locked, or will be. */
 bool tree_is_used(handle *tree);
@@ -244,6 +252,8 @@ handle *tree_unlock(handle *tree, thread *me);
 handle *tree_take_left(handle *tree);
 /* Gives two trees one lock from now on. The caller holds both, and goes on doing so. */
 void tree_join(handle *one, handle *other);
+/* For a handle's destruction. */
+void tree_leave(handle *tree);
 /* One nap of a wait for another thread, or zero if that is not known. -1 with an exception. */
 int wait_for_thread(uint64_t other, thread *me, const char *caller);
 int tree_setup(void);
@@ -252,6 +262,8 @@ int tree_setup(void);
 
 /* The thread of the collection that is under way, or zero. */
 extern _Atomic uint64_t collecting_thread;
+/* For that thread: the handles that it has found to be garbage, less those that it has freed. */
+extern ptrdiff_t unfreed_garbage;
 
 /* A new reference to the wrapper, or NULL. A handle whose free is running counts if any_freeing is
  * set, or if it runs on this thread. */
@@ -273,6 +285,8 @@ extern _Atomic size_t handles_held_off;
 void find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list);
 /* Adds up to `most` of those that it owns and that have not been freed. */
 void find_owned(handle *self, size_t most, wrapper_list *list);
+/* Whether it has a holder that is neither `top` nor owned by it. */
+bool is_held_from_outside(handle *self, handle *top);
 /* Adds the waiting handles that a handle or a container holds. */
 void find_waiting(pobj_object *holder, wrapper_list *list);
 /* For an idle handle: whether another must be freed first. *may_be_ring says whether that one could
@@ -367,6 +381,8 @@ void tally_uses(handle *self, thread *me, use_tally *tally);
 enum {
     TAKE_DECLARED = 1, /* in a declared call, which keeps the owner from being freed */
     TAKE_NEW = 2,      /* the caller owns the pointer, or one count of it, and gives that up */
+    /* With both of those, the caller gets a use of the handle, for as long as it reads the pointer.
+     */
     TAKE_PART = 4,
     TAKE_FOUND = 8,
 };

@@ -1,9 +1,9 @@
 /* Which other handles must be freed before a closed one.
  *
  * They are those that it owns, and its holders: the handles that have it in a field, or in a RefSet
- * or RefList in a field. An owner never counts as a holder of what it owns. Nor does a handle on
- * the same ring, which is a cycle of idle handles that wait for each other. _handles/_order.py
- * finds those, and gives their members one number.
+ * or RefList in a field. An owner holds what it owns only through bind.kept, until it is idle. Nor
+ * does a handle on the same ring, which is a cycle of idle handles that wait for each other.
+ * _handles/_order.py finds those, and gives their members one number.
  *
  * Any thread may free a holder or remove an edge while another is looking. So the one that looks
  * first counts the handle as held off and has its releases watched. The other first makes its
@@ -43,7 +43,7 @@ static bool has_edge(pobj_object *holder, pobj_object *target)
 static bool is_above(handle *other, handle *self)
 {
     if (other->top != self->top || !atomic_load(&other->owned_count))
-        return other == self;
+        return false;
     while (self && self != other)
         self = self->top == other ? other : owner_of(self);
     return self;
@@ -56,12 +56,22 @@ typedef struct {
     wrapper_list *list;
 } question;
 
-static bool counts_as_holder(const question *asked, handle *other)
+/* An owner cannot be freed first, but it may go on using what it was given to keep until then. */
+static bool is_still_keeping(handle *owner, pobj_object *container)
+{
+    pobj_lock_take(&owner->head.lock);
+    bool is_its_store = pobj_target(owner->kept) == container;
+    pobj_lock_drop(&owner->head.lock);
+    return is_its_store && !is_idle(atomic_load(&owner->state));
+}
+
+static bool counts_as_holder(const question *asked, handle *other, pobj_object *through)
 {
     uint64_t ring = atomic_load(&asked->self->ring);
     return (atomic_load(&other->state) & (HANDLE_READY | HANDLE_FREED)) == HANDLE_READY &&
            (asked->within_ring || !ring || ring != atomic_load(&other->ring)) &&
-           !is_above(other, asked->self);
+           other != asked->self &&
+           (!is_above(other, asked->self) || is_still_keeping(other, through));
 }
 
 /* The target is the handle itself, or a container that may have it. */
@@ -76,11 +86,12 @@ static void follow_hints(const question *asked, pobj_held *target)
         bool is_container = hint->type->options & POBJ_CONTAINER;
         if (wrapper && is_container)
             follow_hints(asked, (pobj_held *)hint);
-        else if (wrapper && counts_as_holder(asked, (handle *)hint) &&
+        else if (wrapper && counts_as_holder(asked, (handle *)hint, &target->head) &&
                  has_edge(hint, &target->head) &&
                  (&target->head == item || has_edge(&target->head, item)))
             list_add(asked->list, wrapper);
-        else if (!is_container && (atomic_load(&((handle *)hint)->state) & HANDLE_FREED))
+        else if (!POBJ_STRONG(atomic_load(&hint->word)) ||
+                 (!is_container && (atomic_load(&((handle *)hint)->state) & HANDLE_FREED)))
             pobj_drop_holder(target, hint);
         Py_XDECREF(wrapper);
         pobj_weak_release(hint);
@@ -91,6 +102,18 @@ void find_holders(handle *self, size_t most, bool within_ring, wrapper_list *lis
 {
     most = most > SIZE_MAX - list->count ? SIZE_MAX : list->count + most;
     follow_hints(&(question){self, most, within_ring, list}, &self->held);
+}
+
+bool is_held_from_outside(handle *self, handle *top)
+{
+    wrapper_list holders = {0};
+    bool found = false;
+    if (POBJ_STRONG(atomic_load(&self->head.word)) > 1)
+        find_holders(self, SIZE_MAX, true, &holders);
+    for (size_t i = 0; !found && i < holders.count; i++)
+        found = as_handle(holders.items[i]) != top && !is_above(top, as_handle(holders.items[i]));
+    list_drop(&holders);
+    return found;
 }
 
 void find_owned(handle *self, size_t most, wrapper_list *list)

@@ -206,8 +206,8 @@ static PyTypeObject HandleBase_Type = {
 static PyObject *install_helpers(PyObject *Py_UNUSED(module), PyObject *args)
 {
     python_helpers given;
-    if (!PyArg_ParseTuple(args, "OOOO", &given.tied_int, &given.new_kept, &given.untangle,
-                          &given.in_order))
+    if (!PyArg_ParseTuple(args, "OOOOO", &given.tied_int, &given.new_kept, &given.untangle,
+                          &given.in_order, &given.with_length))
         return NULL;
     if (!helpers.tied_int) {
         Py_INCREF(args);

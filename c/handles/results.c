@@ -43,47 +43,108 @@ static PyObject *offer_store(handle *holder, PyObject *store)
     return read_field(&holder->head, &holder->kept);
 }
 
-/* A call on the holder can reach what it keeps, so the two must have one lock. */
-static void join_trees(const call *self, handle *holder)
+/* A call on the keeper can reach what it keeps, so the two must have one lock. */
+static void join_trees(const call *self, handle *keeper)
 {
-    if (!self->kept_handles || !self->declared->locks || !holder->tree)
+    if (!self->declared->locks || !keeper->tree)
         return;
     for (size_t i = 0; i < self->use_count; i++)
         if ((self->kept_handles >> i & 1) && self->used[i]->tree)
-            tree_join(holder->tree, self->used[i]->tree);
+            tree_join(keeper->tree, self->used[i]->tree);
+}
+
+/* The first handle argument that is not consumed. */
+static handle *first_survivor(const call *self)
+{
+    for (size_t i = 0; i < self->use_count; i++)
+        if (!(self->consumed >> i & 1))
+            return self->used[i];
+    return NULL;
+}
+
+static int absorb(PyObject *store, PyObject *other)
+{
+    PyObject *result = PyObject_CallMethod(store, "absorb", "O", other);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+/* Sets self->kept to the keeper's store or, for a handle that is yet to be made, to a new one. */
+static int open_store(call *self, handle *keeper)
+{
+    if (self->kept)
+        return 0;
+    self->kept = keeper ? read_field(&keeper->head, &keeper->kept) : Py_NewRef(Py_None);
+    if (self->kept == Py_None) {
+        Py_SETREF(self->kept, PyObject_CallNoArgs(helpers.new_kept));
+        if (self->kept && keeper)
+            Py_SETREF(self->kept, offer_store(keeper, self->kept));
+    }
+    return self->kept ? 0 : -1;
+}
+
+/* C may take a consumed pointer over, and with it all that it uses. */
+static int inherit_from_consumed(call *self, handle *keeper)
+{
+    int status = 0;
+    for (size_t i = 0; status == 0 && i < self->use_count; i++) {
+        handle *each = self->used[i];
+        PyObject *store = self->consumed >> i & 1 ? read_field(&each->head, &each->kept) : Py_None;
+        if (store == Py_None)
+            continue;
+        self->kept_handles |= 1u << i;
+        status = store && open_store(self, keeper) == 0 ? absorb(self->kept, store) : -1;
+        Py_XDECREF(store);
+    }
+    return status;
+}
+
+static int run_keeping_hook(PyObject *hook, const call *self)
+{
+    PyObject *first = Py_BuildValue("OK", self->kept, (unsigned long long)self->part_address);
+    int status = first ? run_hook(hook, first, self) : -1;
+    Py_XDECREF(first);
+    return status;
 }
 
 int keep_arguments(call *self)
 {
     const Function *declared = self->declared;
-    handle *holder = declared->makes_handle ? NULL : self->first;
-    if (!holder && !declared->makes_handle) {
-        PyErr_Format(PyExc_TypeError, "%s() was given no handle that could keep its arguments",
-                     declared->caller);
-        return -1;
+    handle *given = declared->makes_handle ? NULL : first_survivor(self), *keeper = given;
+    if (!keeper && !declared->makes_handle) {
+        if (declared->keep)
+            PyErr_Format(PyExc_TypeError, "%s() was given no handle that could keep its arguments",
+                         declared->caller);
+        return declared->keep ? -1 : 0;
     }
-    self->kept = holder ? read_field(&holder->head, &holder->kept) : Py_NewRef(Py_None);
-    if (self->kept == Py_None) {
-        Py_SETREF(self->kept, PyObject_CallNoArgs(helpers.new_kept));
-        if (self->kept && holder)
-            Py_SETREF(self->kept, offer_store(holder, self->kept));
-    }
-    if (!self->kept || run_hook(declared->keep, self->kept, self) < 0)
+    /* The memory of a part outlives its handle, for as long as the owner that frees it. */
+    while (keeper && !has_free(keeper) && keeper->top != keeper)
+        keeper = owner_of(keeper);
+    self->part_address = keeper == given ? 0 : given->address;
+    if (inherit_from_consumed(self, keeper) < 0 ||
+        (declared->keep &&
+         (open_store(self, keeper) < 0 || run_keeping_hook(declared->keep, self) < 0)))
         return -1;
-    if (holder)
-        join_trees(self, holder);
+    if (keeper)
+        join_trees(self, keeper);
     return 0;
 }
 
-static int keep_in(const call *self, handle *made)
+static int keep_in(call *self, handle *made)
 {
     PyObject *store = offer_store(made, self->kept);
-    /* A library with its own counts gave one that had a handle. */
-    if (store && store != self->kept && pobj_set_add(native_of(store), native_of(self->kept)) < 0)
-        Py_SETREF(store, PyErr_NoMemory());
-    Py_XDECREF(store);
-    if (!store || !self->kept_handles || !made->tree || !self->declared->locks)
-        return store ? 0 : -1;
+    if (store && store != self->kept) { /* a library with its own counts gave one that it had */
+        PyObject *pending = shelter_begin(self->me);
+        shelter_from_signals();
+        if (absorb(store, self->kept) < 0)
+            Py_CLEAR(store);
+        shelter_end(self->me, pending ? pending : PyErr_GetRaisedException());
+    }
+    if (!store)
+        return -1;
+    Py_SETREF(self->kept, store);
+    if (!self->kept_handles || !made->tree || !self->declared->locks)
+        return 0;
     if (tree_lock_root_of(made->tree, self->me, self->declared->caller) < 0)
         return -1;
     join_trees(self, made);
@@ -141,7 +202,12 @@ static PyObject *choose_class(const call *self, const output *rule, PyObject *po
     return cls;
 }
 
-/* The handle of an output, or None for NULL. */
+static bool is_new(const output *rule)
+{
+    return rule->kind == RESULT_NEW || rule->kind == RESULT_SELF;
+}
+
+/* The handle of an output, or None for NULL. The call has a use of a new one. */
 static PyObject *make_handle(const call *self, const output *rule, PyObject *value, bool *created)
 {
     static const int options[] = {
@@ -164,10 +230,13 @@ static PyObject *make_handle(const call *self, const output *rule, PyObject *val
         Py_XDECREF(cls);
     }
     Py_XDECREF(pointer);
-    if (made && *created && !is_open(as_handle(made)))
+    if (made && *created && !is_open(as_handle(made))) {
+        if (is_new(rule))
+            end_use(as_handle(made), NULL);
         Py_SETREF(made, PyErr_Format(PyExc_ValueError,
                                      "%s(): the %s that was to own the result is closed",
                                      self->declared->caller, Py_TYPE(owning)->tp_name));
+    }
     return made;
 }
 
@@ -176,19 +245,11 @@ static PyObject *first_item(PyObject *cell)
     return PyObject_GetItem(cell, Py_GetConstantBorrowed(Py_CONSTANT_ZERO));
 }
 
-static bool is_new(const output *rule)
-{
-    return rule->kind == RESULT_NEW || rule->kind == RESULT_SELF;
-}
-
-/* Of several errors, the first is the one to raise. */
-static void note_failure(call *self)
+void note_failure(call *self)
 {
     PyObject *error = PyErr_GetRaisedException();
-    if (self->frame.error)
-        Py_DECREF(error);
-    else
-        self->frame.error = error;
+    if (!fail_frame(&self->frame, error))
+        Py_DECREF(error); /* what comes of a failed callback says less than that does */
 }
 
 /* Reads each output, and gives the new pointers their handles even if something else has failed. */
@@ -243,20 +304,24 @@ PyObject *make_result(call *self, PyObject *returned)
 {
     const Function *declared = self->declared;
     PyObject *values[MOST_ARGUMENTS], *result = NULL;
+    self->me->unlisted++;
     uint32_t created = own_outputs(self, returned, values);
     if (!self->frame.error) {
         if ((!declared->check || run_hook(declared->check, returned, self) == 0) &&
-            (!declared->let_go || run_hook(declared->let_go, self->kept, self) == 0))
+            (!declared->let_go || run_keeping_hook(declared->let_go, self) == 0))
             result = convert_outputs(self, values);
         if (!result)
             note_failure(self);
     }
+    self->me->unlisted--;
     for (int i = 0; i < declared->output_count; i++) {
-        if (self->frame.error && (created >> i & 1)) {
-            closing how = {0};
+        closing how = {0};
+        bool is_lost = self->frame.error && (created >> i & 1);
+        if (is_lost)
             close_quietly(as_handle(values[i]), &how);
-            Py_XDECREF(how.errors); /* the call's own error says more */
-        }
+        if (is_new(&declared->outputs[i]) && values[i] && values[i] != Py_None)
+            end_use(as_handle(values[i]), is_lost ? &how : NULL);
+        Py_XDECREF(how.errors); /* the call's own error says more */
         Py_XDECREF(values[i]);
     }
     Py_DECREF(returned);

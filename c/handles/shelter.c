@@ -95,7 +95,9 @@ void shelter_from_signals(void)
         PyObject *key = PyLong_FromLong(number), *handler = PyObject_CallOneArg(get_handler, key);
         if (!handler)
             PyErr_Clear();
-        if (handler && handler != recorder && PyCallable_Check(handler)) {
+        if (handler == recorder && handlers[number]) { /* as a fork can leave it */
+            replaced |= 1u << number;
+        } else if (handler && PyCallable_Check(handler)) {
             replaced |= 1u << number;
             Py_XSETREF(handlers[number], Py_NewRef(handler));
             Py_XDECREF(swap_handler(number, recorder));
@@ -166,9 +168,21 @@ void shelter_end(thread *me, PyObject *pending)
         PyErr_SetRaisedException(pending);
 }
 
+/* The shelter of a main thread that is lost never ends. */
+static void after_fork_in_child(void)
+{
+    if (this_thread()->shelters)
+        return;
+    replaced = recorded = 0;
+    holding_back = false;
+    postponed = NULL;
+}
+
 int shelter_setup(void)
 {
     static PyMethodDef definition = {"pyobjpreserve_hold_back", record, METH_VARARGS, NULL};
+    if (pobj_on_fork(NULL, NULL, after_fork_in_child) != 0)
+        return PyErr_NoMemory(), -1;
     return (get_handler = import_attribute("_signal", "getsignal")) &&
                    (set_handler = import_attribute("_signal", "signal")) &&
                    (recorder = PyCFunction_New(&definition, NULL))

@@ -12,6 +12,7 @@ enum { SHARDS = 256, FIRST_CAPACITY = 8, NAP_MICROSECONDS = 50 };
 #define FREEING_SECONDS 1.0 /* for which of() waits to learn that an address has been reused */
 
 _Atomic uint64_t collecting_thread;
+ptrdiff_t unfreed_garbage;
 
 static struct shard {
     _Alignas(128) pobj_lock lock;

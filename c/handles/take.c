@@ -18,6 +18,7 @@ static void destroy_handle(pobj_object *object)
     Py_XDECREF(self->watch);
     creator_release(self->creator);
     pobj_forget_holders(&self->held);
+    tree_leave(self);
 }
 
 static const pobj_slot handle_fields[] = {
@@ -101,6 +102,7 @@ static void empty(handle *self)
 {
     Py_CLEAR(self->kind);
     Py_CLEAR(self->pointer);
+    Py_CLEAR(self->watch); /* which no other thread reads before the handle is ready */
     creator_release(self->creator);
     self->creator = NULL;
 }
@@ -140,10 +142,17 @@ static int enter(handle *self, const request *wanted, bool is_new, PyObject **ri
     return status;
 }
 
-static void open_handle(handle *self, handle *owner)
+static bool gets_a_use(const request *wanted)
 {
+    return (wanted->options & (TAKE_DECLARED | TAKE_NEW)) == (TAKE_DECLARED | TAKE_NEW);
+}
+
+static void open_handle(handle *self, const request *wanted)
+{
+    handle *owner = wanted->owner;
+    uint64_t ready = HANDLE_READY + (gets_a_use(wanted) ? HANDLE_USE : 0);
     if (!owner) {
-        atomic_fetch_add(&self->state, HANDLE_READY + HANDLE_USE);
+        atomic_fetch_add(&self->state, ready + HANDLE_USE);
         return;
     }
     pobj_link(&self->head);
@@ -156,7 +165,7 @@ static void open_handle(handle *self, handle *owner)
     *(self->link_to_self = &owner->first_owned) = self;
     /* A close of the owner marks it and then reads this list, so one of us sees the other. */
     bool too_late = !is_open(owner);
-    atomic_fetch_add(&self->state, HANDLE_READY + (too_late ? HANDLE_CLOSED : HANDLE_USE));
+    atomic_fetch_add(&self->state, ready + (too_late ? HANDLE_CLOSED : HANDLE_USE));
     pobj_lock_drop(&owner->head.lock);
     if (too_late)
         settle(self, NULL);
@@ -173,7 +182,7 @@ static int take(handle *self, const request *wanted, bool *is_taken)
         return refuse_second_pointer(self);
     if (fill(self, wanted) == 0 && renew_watch(self) == 0) {
         if (enter(self, wanted, true, &rival) > 0) {
-            open_handle(self, wanted->owner);
+            open_handle(self, wanted);
             return 0;
         }
         *is_taken = rival || PyErr_ExceptionMatches(PyExc_ValueError);
@@ -232,7 +241,7 @@ static PyObject *create(PyTypeObject *cls, const request *wanted, bool *created)
         if ((wrapper = wrapper_allocate(cls, &self->head)))
             pobj_publish_wrapped(&self->head, wrapper);
         if ((*created = wrapper && renew_watch(self) == 0)) {
-            open_handle(self, wanted->owner);
+            open_handle(self, wanted);
             return wrapper;
         }
         table_remove(self);
@@ -261,6 +270,8 @@ static PyObject *check_found(PyObject *wrapper, const request *wanted, PyObject 
                      (size_t)wanted->address, Py_TYPE(wrapper)->tp_name, Py_TYPE(owner)->tp_name);
     else
         return wrapper;
+    if (gets_a_use(wanted))
+        end_use(found, NULL);
     Py_DECREF(wrapper);
     return NULL;
 }
@@ -277,8 +288,9 @@ static PyObject *find_or_make(PyTypeObject *cls, request *wanted, PyObject *owne
         if (use_owner(wanted, owner) == 0 && counted && !given)
             has_one = (retained = call_with_pointer(wanted->kind, KIND_RETAIN, wanted->pointer));
         Py_XDECREF(retained);
-        if (!PyErr_Occurred())
-            wrapper = create(cls, wanted, created);
+        while (!PyErr_Occurred() && (wrapper = create(cls, wanted, created)) && !*created &&
+               gets_a_use(wanted) && !begin_use(as_handle(wrapper)))
+            Py_CLEAR(wrapper); /* closed just now, and so it will make way */
     }
     /* A caller of of() keeps what it gave if that fails. */
     bool is_ours = wrapper ? counted

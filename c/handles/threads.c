@@ -18,6 +18,17 @@ thread *this_thread(void)
     return me;
 }
 
+bool fail_frame(frame *inside, PyObject *error)
+{
+    if (inside->error && (PyErr_GivenExceptionMatches(error, PyExc_Exception) ||
+                          !PyErr_GivenExceptionMatches(inside->error, PyExc_Exception)))
+        return false;
+    if (inside->error)
+        PyException_SetContext(error, inside->error);
+    inside->error = error;
+    return true;
+}
+
 bool thread_is_lost(uint64_t id)
 {
     return (id <= last_id_at_fork && id != survivor_of_fork) || Py_IsFinalizing();

@@ -149,11 +149,22 @@ static bool try_to_lock(handle *root, thread *me, bool starved)
 static void stop_being_casual(handle *root, thread *me)
 {
     for (frame *each = me->top; each; each = each->outer) {
-        if (each->casual != root)
+        if (each->tree != root || each->permit != FREE_CASUAL)
             continue;
-        each->casual = NULL;
+        each->permit = FREE_LAPSED;
         uint64_t word = atomic_load(&root->lock_word);
         while (!swap(root, &word, holds_of(word) > 1 ? word - HOLD : lasting_flags(word))) {
+        }
+    }
+}
+
+/* Such a free goes back into the library afterwards, so it keeps the lock until it ends. */
+static void restore_lapsed_holds(handle *root, thread *me)
+{
+    for (frame *each = me->top; each; each = each->outer) {
+        if (each->permit == FREE_LAPSED && tree_root(each->tree) == root) {
+            each->permit = FREE_LOCKED;
+            atomic_fetch_add(&root->lock_word, HOLD);
         }
     }
 }
@@ -197,6 +208,8 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
         waited = (pobj_clock() - began) * 1e6;
     }
     end_wait(&entry);
+    if (status == 1)
+        restore_lapsed_holds(root, me);
     return status;
 }
 
@@ -300,6 +313,7 @@ void tree_join(handle *one, handle *other)
     }
     upper->rank += upper->rank == lower->rank;
     pobj_weak_retain(&upper->head);
+    atomic_fetch_add(&upper->joiners, 1);
     lower->joined = upper;
     /* The holds first: a borrow's hold can end on any thread, and must find itself there. */
     pobj_lock_take(&lower->head.lock);
@@ -322,6 +336,15 @@ void tree_join(handle *one, handle *other)
     upper->left = first;
     atomic_fetch_or(&upper->lock_word, LEFT);
     pobj_lock_drop(&upper->head.lock);
+}
+
+/* A root is needed while it lives, and while any that has joined it is needed. */
+void tree_leave(handle *tree)
+{
+    if (atomic_fetch_sub(&tree->joiners, 1) == 0 && tree->joined) {
+        tree_leave(tree->joined);
+        pobj_weak_release(&tree->joined->head);
+    }
 }
 
 static void after_fork_in_child(void) { waiters = NULL; }

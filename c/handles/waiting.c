@@ -117,13 +117,16 @@ static int refuse(PyObject *error, handle *self, const char *caller, const char 
     return -1;
 }
 
-static bool has_holder(handle *self)
+static bool has_outside_holder(handle *self)
 {
-    wrapper_list first = {0};
-    if (POBJ_STRONG(atomic_load(&self->head.word)) > 1)
-        find_holders(self, 1, false, &first);
-    bool found = first.count;
-    list_drop(&first);
+    wrapper_list owned = {0};
+    bool found = is_held_from_outside(self, self);
+    find_owned(self, SIZE_MAX, &owned);
+    for (size_t i = 0; !found && i < owned.count; i++) {
+        found = is_held_from_outside(as_handle(owned.items[i]), self);
+        find_owned(as_handle(owned.items[i]), SIZE_MAX, &owned);
+    }
+    list_drop(&owned);
     return found;
 }
 
@@ -136,8 +139,8 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
 {
     if (self->is_part || (!has_free(self) && self->is_found && self->top != self))
         return refuse(PyExc_ValueError, self, caller, "it is a part of its owner");
-    if (has_holder(self))
-        return refuse(PyExc_ValueError, self, caller, "another handle holds it");
+    if (has_outside_holder(self))
+        return refuse(PyExc_ValueError, self, caller, "another handle holds it, or what it owns");
     if (is_used_only_once(self))
         return 1;
     survey found = survey_tree(self, me);

@@ -39,36 +39,37 @@ def _is_the_programs(name: object) -> bool:
     return package != "pyobjpreserve" and package not in sys.stdlib_module_names
 
 
+def _is_array(obj: object) -> bool:
+    """The collector cannot see what a NumPy array is a view of."""
+    return any(cls.__module__ == "numpy" for cls in type(obj).__mro__[-2:-1])
+
+
 def _referents(obj: object) -> list[Any]:
-    return [*filter(gc.is_tracked, gc.get_referents(obj)), *_runtime.targets_of(obj)]
+    found = [*gc.get_referents(obj), *_runtime.targets_of(obj)]
+    if _is_array(obj):
+        found.append(getattr(obj, "base", None))
+    return [each for each in found if gc.is_tracked(each) or _is_array(each)]
 
 
 def _data_of(obj: object) -> list[Any]:
     return [] if issubclass(type(obj), type | FunctionType | ModuleType) else _referents(obj)
 
 
-class _Reach:
-    """Which objects lead to a handle, other than through the standard library's globals."""
-
-    def __init__(self, handles: list[Any], dead_ends: list[object]) -> None:
-        self.known = dict.fromkeys(map(id, dead_ends), False) | dict.fromkeys(
-            map(id, handles), True
-        )
-
-    def __call__(self, start: object) -> bool:
-        parents: dict[int, Any] = {id(start): None}
-        found = [start]
-        for node in found:
-            if self.known.get(id(node)):
-                while node is not None:
-                    self.known[id(node)], node = True, parents[id(node)]
-                return True
-            for child in () if id(node) in self.known else _referents(node):
-                if id(child) not in parents:
-                    parents[id(child)] = node
-                    found.append(child)
-        self.known.update(dict.fromkeys(parents, False))
-        return False
+def _leading_to(handles: list[Any], starts: list[Any], dead_ends: list[object]) -> set[int]:
+    """Return the ids of the objects, of those that the starts reach, that lead to a handle."""
+    referrers: dict[int, list[int]] = {id(each): [] for each in (*handles, *dead_ends)}
+    found = [each for each in starts if id(each) not in referrers]
+    referrers.update((id(each), []) for each in found)
+    for node in found:
+        for child in _referents(node):
+            if id(child) not in referrers:
+                referrers[id(child)] = []
+                found.append(child)
+            referrers[id(child)].append(id(node))
+    keys = [*map(id, handles)]
+    for key in keys:
+        keys += referrers.pop(key, ())
+    return set(keys)
 
 
 def _with_owners(handle: Any) -> Iterator[Any]:
@@ -90,12 +91,12 @@ def _end_the_users(objects: list[Any], users: list[Any]) -> None:
 def _prepare(modules: dict[str, ModuleType], is_alone: bool) -> tuple[list[Any], set[int]]:
     """Return the objects to finalize after the frees, and the ids of the handles to leave open."""
     others = [each for name, each in modules.items() if not _is_the_programs(name)]
-    reaches = _Reach(_runtime.unfreed_handles(), [*map(_namespace, others)])
     objects = gc.get_objects()
     finalizable = _runtime.having_finalizers(objects)
-    later = [each for each in finalizable if not reaches(each)]
+    users = _leading_to(_runtime.unfreed_handles(), finalizable, [*map(_namespace, others)])
+    later = [each for each in finalizable if id(each) not in users]
     if is_alone:
-        _end_the_users(objects, [each for each in finalizable if reaches(each)])
+        _end_the_users(objects, [each for each in finalizable if id(each) in users])
         return later, set()
     # A daemon thread may be in the library with a pointer that it has from h.pointer.
     tethers = (each for each in objects if type(each) is _runtime.Tether)

@@ -172,3 +172,12 @@ def is_bare_address(function: Any) -> bool:
     """Whether it is a pointer into a library that cffi closes when it sees fit."""
     backend = sys.modules.get("_cffi_backend")
     return backend is not None and isinstance(function, backend._CDataBase)
+
+
+def with_length(cdata: Any) -> Any:
+    """Return an array as one whose type has its length, which ffi.gc() would otherwise lose."""
+    backend = sys.modules.get("_cffi_backend")  # gone at exit
+    if backend is None or (ctype := backend.typeof(cdata)).kind != "array":
+        return cdata
+    sized = backend.new_array_type(backend.new_pointer_type(ctype.item), len(cdata))
+    return backend.cast(sized, cdata)

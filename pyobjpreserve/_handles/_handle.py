@@ -141,4 +141,4 @@ def describe_pointer(handle: Handle) -> str:
     return f"{address:#x}" if (address := handle._open_address()) else "closed"
 
 
-_runtime.install_helpers(_Address, Kept, untangle, in_order)
+_runtime.install_helpers(_Address, Kept, untangle, in_order, _foreign.with_length)

@@ -28,6 +28,14 @@ class Kept(RefSet):
             if is_handle:
                 self.add(value)
 
+    def absorb(self, other: "Kept") -> None:
+        """Keep all that another keeps, for good."""
+        for key, (held, count) in other.values.copy().items():
+            with self.lock():
+                self.values.setdefault(key, [held, 0])[1] += count
+                if isinstance(held, _runtime.HandleBase):
+                    self.add(held)  # type: ignore[arg-type]
+
     def release(self, key: int) -> None:
         with self.lock():
             if entry := self.values.get(key):

@@ -28,7 +28,7 @@ class _Unresolved(Handle):
 _Unresolved.__name__ = "Self (which means nothing outside a class)"
 
 
-def _keep(places: list[int], name: str, kept: Kept, *arguments: Any) -> None:
+def _keep(places: list[int], name: str, keeper: tuple[Kept, int], *arguments: Any) -> None:
     for place in places:
         if isinstance(arguments[place], str | list | tuple):
             raise TypeError(
@@ -36,15 +36,16 @@ def _keep(places: list[int], name: str, kept: Kept, *arguments: Any) -> None:
                 f"passing copy of a {type(arguments[place]).__name__}: give it bytes or a C array"
             )
     for place in places:
-        kept.keep(arguments[place])
+        keeper[0].keep(arguments[place])
 
 
-def _let_go(roles: list[tuple[int, Argument]], kept: Kept, *arguments: Any) -> None:
+def _let_go(roles: list[tuple[int, Argument]], keeper: tuple[Kept, int], *arguments: Any) -> None:
+    kept, part = keeper
     for place, role in roles:
         if role.fate == "released":
             kept.release(id(arguments[place]))
         else:
-            kept.replace(role.slot, id(arguments[place]))
+            kept.replace((part, role.slot), id(arguments[place]))
 
 
 class Declaration(NamedTuple):

@@ -66,7 +66,7 @@ def anything(c: Any, chance: random.Random, shared: list[Any]) -> None:
                 node.use()
         case 9:
             with bind.view(node, node.data(), 4) as data:
-                assert data == b"data"
+                assert bytes(data) == b"data"
         case 10:
             inner = bind.callback(error=0)(lambda _: c.Node(node).use() + other.use())
             assert node.call(c.callback(inner)) == 14
@@ -122,9 +122,10 @@ def g13_garbage(run: Run) -> None:
         item: po.Field[Any] = po.Field()
 
         def __del__(self) -> None:
-            assert self.item.use() == 7
-            if self.item.serial % 3 == 0:
-                revived[self.item.serial % 8] = self.item
+            item: Any = self.item
+            assert item.use() == 7
+            if item.serial % 3 == 0:
+                revived[item.serial % 8] = item
 
     def sink(pointer: Any) -> int:
         node = c.Node.find(pointer)

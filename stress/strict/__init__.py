@@ -33,6 +33,7 @@ class Library:
     null: Any
     int_type: Any
     double_type: Any
+    ffi: Any = None
 
 
 def _ctype(text: str) -> Any:
@@ -81,7 +82,7 @@ def _with_cffi(is_compiled: bool) -> Library:
     # Threads cannot share the decorator that ffi.callback(type) gives.
     callback = functools.partial(ffi.callback, "int(node *)")
     buffer = functools.partial(ffi.new, "char[]")
-    return Library(lib, callback, buffer, ffi.NULL, ffi.typeof("int"), ffi.typeof("double"))
+    return Library(lib, callback, buffer, ffi.NULL, ffi.typeof("int"), ffi.typeof("double"), ffi)
 
 
 def library(way: str) -> Library:

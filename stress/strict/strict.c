@@ -128,7 +128,6 @@ void node_unref(node *self)
 
 int node_count(node *self) { return self->references; }
 
-/* As cheap as a function can be, for the benchmarks. */
 int node_get(node *self) { return self->depth; }
 
 int node_use(node *self)
@@ -190,5 +189,7 @@ int node_let_go(node *self, node *item) { return replace(self, item, NULL); }
 void node_set_buffer(node *self, char *buffer) { node_use(self), self->buffer = buffer; }
 void node_set_sink(node *self, int (*sink)(node *)) { node_use(self), self->sink = sink; }
 
+/* As cheap as functions can be, for the benchmarks. */
 void *block_new(void) { return malloc(16); }
+int block_get(void *block) { return block != NULL; }
 void block_free(void *block) { free(block); }

@@ -31,4 +31,5 @@ void node_set_buffer(node *self, char *buffer);
 void node_set_sink(node *self, int (*sink)(node *));
 
 void *block_new(void);
+int block_get(void *block);
 void block_free(void *block);

@@ -308,3 +308,49 @@ def test_no_free_runs_inside_a_release_by_c_or_the_creation_of_an_object():
             time.sleep(0.003)
             Event.of(1), po.Object(), po.userdata.release(po.userdata.new(5))
     assert po.drain(60) and sorted(freed) == list(range(1, 13))
+
+
+def test_a_free_that_closes_its_owner_does_not_wait_for_its_own_thread():
+    Thing, freed = (
+        family(free=lambda pointer: (root.close(wait=True), freed.append(pointer)))[0],
+        [],
+    )
+    children = Thing(2, root := Thing(1)), Thing(3, root)
+    root.close()
+    assert sorted(freed) == [1, 2, 3] and children[0].closed
+
+
+@collects
+def test_garbage_with_a_handle_and_a_coroutine_is_cleared_and_the_collector_is_left_as_it_was():
+    def fail_to_make_another(pointer):
+        with pytest.raises(ValueError):
+            Other(1)
+
+    Thing, _ = family(free=fail_to_make_another)
+    Other, _ = family()
+
+    async def never_awaited(thing):
+        await thing
+
+    taken, thing, before = Other(1), Thing(1), po.live_count()
+    thing.task = never_awaited(thing)
+    del thing
+    with pytest.warns(RuntimeWarning, match="never awaited"):
+        gc.collect()
+    gc.collect()
+    assert (before - po.live_count(), gc.get_debug(), taken.closed) == (1, 0, False)
+
+
+@collects
+def test_a_free_sees_the_changes_to_a_base_of_a_class_that_is_garbage():
+    def free(pointer):
+        cls = type(Base.find(pointer))
+        for Base.note in [1], [2]:
+            seen.append(cls.note[0])
+
+    Base, seen = family(free=free)[0], []
+    thing = type("Local", (Base,), {})(1)
+    thing.me = thing
+    del thing
+    gc.collect()
+    assert seen == [1, 2]

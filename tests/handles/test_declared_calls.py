@@ -378,3 +378,95 @@ def test_why_alive_names_what_holds_off_a_free(one):
     assert "held off by:\n- a view of the memory of" in debug.why_alive(node)
     view.release()
     assert "held off" not in debug.why_alive(node)
+
+
+def test_what_a_part_keeps_lives_as_long_as_its_owner(one):
+    class Part(po.Handle):
+        use = bind.function(lambda *_: None, ..., bind.kept(slot="only"))
+
+    part, node = bind.function(lambda _, at: at, returns=bind.part(Part)), one.Node(None)
+    refs = []
+    for address in 1, 2, 1:
+        refs.append(weakref.ref(buffer := one.buffer(b"x")))
+        part(node, address).use(buffer)
+    del buffer
+    assert [ref() is None for ref in refs] == [True, False, False]
+    node.close()
+    assert not any(ref() for ref in refs)
+
+
+def test_what_a_consumed_handle_kept_passes_to_the_one_that_takes_it_over(one):
+    node, item = one.Node(None), one.Node(None)
+    node.set_buffer(one.buffer(b"buffer"))
+    node.hold(item)
+    node = node.resize()
+    serial = item.serial
+    item.close()
+    assert node.use() == 7 and not one.lib.freed_at(serial)
+
+
+def test_an_open_owner_holds_off_what_it_keeps_and_a_closed_one_does_not():
+    freed = []
+
+    class Thing(po.Handle, free=freed.append):
+        add = bind.function(lambda *_: None, ..., bind.kept)
+
+    space = Thing(1)
+    space.add(body := Thing(2, space))
+    body.close()
+    assert freed == []
+    space.close()
+    assert freed == [2, 1]
+
+
+def test_a_result_is_freed_before_an_owner_that_was_closed_while_its_source_was_consumed():
+    freed = []
+
+    class Thing(po.Handle, free=freed.append, threads="shared"):
+        next = bind.function(lambda _: root.close() or 3, bind.consumed, returns=bind.new(Self))
+
+    with pytest.raises(ValueError, match="that was to own the result is closed"):
+        Thing(2, root := Thing(1)).next()
+    assert freed == [3, 1]
+
+
+def test_a_refusal_to_consume_closes_nothing(one):
+    child, holder = one.Node(node := one.Node(None)), one.Node(None)
+    holder.hold(child)
+    with pytest.raises(ValueError, match="another handle holds it, or what it owns"):
+        node.finish(0)
+    assert child.use() == 7
+
+
+def test_an_interrupt_is_not_lost_behind_the_error_of_a_callback():
+    def throw(error):
+        raise error
+
+    inner = bind.callback()(throw)
+    for second in inner, throw:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            bind.function(lambda f: (inner(OSError), f(KeyboardInterrupt)))(second)
+        assert type(caught.value.__context__) is OSError
+
+
+def test_joined_locks_leave_no_reference_behind(one):
+    holders, item = [one.Node(None) for _ in range(3)], one.Node(None)
+    for holder in holders:
+        holder.hold(item)
+    root = holders[0]
+    del holders, holder, item
+    root.close()
+    assert po.counts(root).weak == 0
+
+
+@pytest.mark.parametrize("has_a_handle", [False, True])
+def test_a_new_pointer_is_not_freed_while_check_reads_it(has_a_handle):
+    def check(pointer):
+        Counted.find(pointer).close(wait=True)  # as another thread could
+        assert len(freed) == has_a_handle
+
+    freed = []
+    Counted = type("Counted", (po.Handle,), {}, free=freed.append, retain=id)
+    old = has_a_handle and Counted(1)
+    new = bind.function(lambda: 1, returns=bind.new(Counted), check=check)()
+    assert new.closed and freed == [1] * (1 + has_a_handle) and old in (False, new)

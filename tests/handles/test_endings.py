@@ -294,3 +294,40 @@ def test_a_library_that_cffi_closes_stays_loaded_for_free(run):
         block.close()
     """
     assert run(program) == ""
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "gc.set_debug(gc.DEBUG_SAVEALL)",
+        "h = Local(1); (t := threading.Thread(target=globals().pop, args='h')).start(); t.join()",
+        """
+        stop = lambda phase, _: threading.current_thread().daemon and (inside.set(), never.wait())
+        inside, never = threading.Event(), threading.Event()
+        gc.callbacks.append(stop)
+        threading.Thread(target=gc.collect, daemon=True).start()
+        inside.wait()
+        """,
+    ],
+    ids=["garbage is saved", "left to the main thread", "a collection never ends"],
+)
+def test_a_handle_is_freed_at_exit_even_so(run, trouble):
+    program = """
+        import gc, threading
+        import pyobjpreserve as po
+        class Said(po.Handle, free=lambda pointer: print("freed")): pass
+        class Local(Said, threads="creator"): pass
+    """
+    assert run(program, "h = Said(1)" * ("Local" not in trouble), trouble) == "freed"
+
+
+def test_a_finalizer_that_reads_a_view_through_numpy_runs_before_the_free_at_exit(run):
+    program = """
+        import ctypes, numpy
+        import pyobjpreserve as po
+        class Said(po.Handle, free=lambda _: print("freed")): pass
+        Reader = type("Reader", (), {"__del__": eval("lambda self: print(self.array[0])", {})})
+        reader, h = Reader(), Said(ctypes.c_char_p(b"A"))
+        reader.array = numpy.asarray(po.bind.view(h, h.pointer, 1))[:]
+    """
+    assert run(program).split() == ["65", "freed"]

@@ -231,13 +231,17 @@ def test_frees_in_a_tree_that_was_never_locked_do_not_wait_and_the_first_call_wa
     thread.join()
 
 
-def test_such_a_free_may_itself_make_the_first_call():
-    class Plain(po.Handle, free=lambda pointer: pointer == 2 and seen.append(root.use())):
+def test_such_a_free_may_itself_make_the_first_call_and_then_keeps_the_lock():
+    def free(pointer):
+        if pointer == 2:
+            root.use()
+            stack.enter_context(blocked(root.use))
+
+    class Plain(po.Handle, free=free):
         use = bind.function(int)
 
-    seen, root = [], Plain(1)
-    Plain(2, root).close()
-    assert seen == [1] and elsewhere(root.use) == 1
+    with contextlib.ExitStack() as stack:
+        Plain(2, root := Plain(1)).close()
 
 
 PROGRAM = """

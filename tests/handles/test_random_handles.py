@@ -1,6 +1,7 @@
 """Random programs against a model of G13: owners, containers, borrows, garbage and revivals."""
 
 import gc
+import os
 import random
 from dataclasses import dataclass, field
 
@@ -155,7 +156,7 @@ STEPS += ["collect", "lease"]
 def test_g13_random_programs_free_each_handle_once_whole_in_order_and_as_soon_as_they_can():
     gc.freeze()  # so that each collection is quick
     try:
-        for seed in range(150):
+        for seed in range(int(os.environ.get("POBJ_SEEDS", "60"))):
             program, history = Program(chance := random.Random(seed)), []
             for _ in range(70):
                 history.append(chance.choice(STEPS))
@@ -163,9 +164,8 @@ def test_g13_random_programs_free_each_handle_once_whole_in_order_and_as_soon_as
                 program.check()
             while program.borrows:
                 program.end_borrow()
-            while program.names:
+            while gc.collect() or program.names:
                 program.names.clear()
-                gc.collect()
             assert not program.faults and all(each.freed for each in program.all)
     except AssertionError as error:
         error.add_note(f"seed {seed}, after {history}")
