@@ -80,13 +80,14 @@ class ImageSurface(Surface):
     _data = bind.function(lib.cairo_image_surface_get_data)
 
     def __init__(self, width: int, height: int, buffer: Buffer | None = None) -> None:
-        self._size = 4 * width * height
+        size = 4 * width * height
         if buffer is None:
             self._create(ARGB32, width, height)
-        elif len(pixels := writable(buffer)) >= self._size:
+        elif len(pixels := writable(buffer)) >= size:
             self._create_in(pixels, ARGB32, width, height, 4 * width)
         else:
-            raise ValueError(f"the buffer has {len(pixels)} bytes, but needs {self._size}")
+            raise ValueError(f"the buffer has {len(pixels)} bytes, but needs {size}")
+        self._size = size
 
     @property
     def pixels(self) -> memoryview:

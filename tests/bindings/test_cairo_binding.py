@@ -2,6 +2,7 @@
 
 import gc
 import io
+import threading
 
 import pytest
 
@@ -97,6 +98,21 @@ def test_a_write_that_fails_inside_free_comes_out_of_close(cairo):
     with pytest.raises(ValueError, match="closed file"):
         surface.close()
     assert surface.closed
+
+
+def test_a_call_waits_while_cairo_writes_for_another_context(cairo):
+    writing, filled, overlaps = threading.Event(), threading.Event(), []
+
+    class File:
+        def write(self, data):
+            if not writing.is_set():
+                writing.set()
+                overlaps.append(filled.wait(0.2))
+
+    with cairo.PDFSurface(File(), 10, 10) as surface:
+        first, second = cairo.Context(surface), cairo.Context(surface)
+        race(first.show_page, lambda: (writing.wait(60), second.fill(), filled.set()))
+    assert overlaps == [False]
 
 
 def test_threads_share_a_context(cairo):

@@ -9,8 +9,11 @@ import pyobjpreserve as po
 
 @pytest.mark.thread_unsafe(reason="drives the collector")
 @pytest.mark.parametrize("bodies_first", [False, True])
+@pytest.mark.parametrize("bodies_closed", [False, True])
 @pytest.mark.parametrize("holder", [list, po.RefList])
-def test_in_garbage_a_space_is_freed_before_its_bodies(library, bodies_first, holder):
+def test_in_garbage_a_space_is_freed_before_its_bodies(
+    library, bodies_first, bodies_closed, holder
+):
     path, order = library("chipmunk"), []
     ffi = pytest.importorskip("cffi").FFI()
     ffi.cdef("void *cpSpaceNew(void); void cpSpaceFree(void *); void cpBodyFree(void *);")
@@ -32,6 +35,8 @@ def test_in_garbage_a_space_is_freed_before_its_bodies(library, bodies_first, ho
     for body in bodies:
         lib.cpSpaceAddBody(space.pointer, body.pointer)
         body.world = world  # which makes it all cyclic garbage
+        if bodies_closed:
+            body.close()
     del world, space, bodies, body
     gc.collect()
     assert order == ["space"] + ["body"] * 50

@@ -79,6 +79,16 @@ def test_each_thread_gets_the_message_of_its_own_error():
     race(lambda: ask_for("left_one"), lambda: ask_for("right_one"))
 
 
+def test_a_function_may_query_but_not_step_its_own_statement():
+    db = Connection()
+    db.define("other", lambda: db.execute("select 7")[0][0])
+    db.define("own", lambda: len(list(statement)))
+    assert db.execute("select other()") == [(7,)]
+    statement = Statement(db, COUNT.format("own(), i") + " order by i desc", 5)
+    with pytest.raises(Error, match="cannot step the statement that called it"):
+        list(statement)
+
+
 def test_an_interrupt_in_a_function_comes_out_and_undoes_the_statement():
     def interrupt():
         raise KeyboardInterrupt

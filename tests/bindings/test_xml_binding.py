@@ -46,7 +46,7 @@ def test_elements_move_and_mistakes_are_refused(xml):
 
 
 @pytest.mark.thread_unsafe(reason="replaces the classes' free")
-def test_in_garbage_xmlfreenode_runs_before_xmlfreedoc(xml, monkeypatch):
+def test_xmlfreenode_runs_before_xmlfreedoc(xml, monkeypatch):
     order = []
     for cls in (xml.Document, xml.Attic):
         free = cls.__handle__.free
@@ -59,6 +59,13 @@ def test_in_garbage_xmlfreenode_runs_before_xmlfreedoc(xml, monkeypatch):
     ref = weakref.ref(xml.Document(TEXT).new_element("loose"))
     gc.collect()
     assert (ref(), order) == (None, ["Attic", "Document"])
+
+    order.clear()
+    document = xml.Document(TEXT)
+    with document.new_element("loose").borrow():
+        document.close()
+        assert order == []
+    assert order == ["Attic", "Document"]
 
 
 def test_threads_that_walk_at_once_get_the_same_wrappers(xml):
