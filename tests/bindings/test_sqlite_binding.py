@@ -79,6 +79,16 @@ def test_each_thread_gets_the_message_of_its_own_error():
     race(lambda: ask_for("left_one"), lambda: ask_for("right_one"))
 
 
+def test_a_query_waits_for_another_on_the_same_connection():
+    db, inside, done = Connection(), threading.Event(), threading.Event()
+    db.define("overlaps", lambda: (inside.set(), done.wait(0.2))[1])
+    rows, _ = race(
+        lambda: db.execute("select overlaps()"),
+        lambda: (inside.wait(60), db.execute("select 1"), done.set()),
+    )
+    assert rows == [(0,)]
+
+
 def test_a_function_may_query_but_not_step_its_own_statement():
     db = Connection()
     db.define("other", lambda: db.execute("select 7")[0][0])
