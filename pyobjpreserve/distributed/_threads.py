@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ..tensor._extend import this_thread
 from ._link import GRACE_SECONDS, MESSAGES, Array, Group, Link, Outcome, Parcel
 
 if TYPE_CHECKING:
@@ -133,8 +134,10 @@ def _supervise(world: _World, run: Callable[[Link], Outcome], timeout: float) ->
     """Start the ranks and wait for them, away from a Ctrl-C, which would break ``start()``."""
 
     def main(rank: int) -> None:
+        this_thread.team = team
         world.end(rank, run(ThreadLink(world, rank, timeout)))
 
+    team = object()  # not the world, which a graph would then keep
     world.is_supervised = True  # before reading `failed`; the launcher does the reverse
     threads: list[threading.Thread] = []
     try:

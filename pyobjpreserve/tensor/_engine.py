@@ -15,8 +15,8 @@ import numpy as np
 from .._notes import add_note
 from . import _native, _warning
 from ._convert import as_constant, is_tensor
-from ._graph import _anomaly, _hooks, _modes
-from ._graph._packing import RECORDED, REPLICATED, this_pass, unpack_saved
+from ._graph import _anomaly, _helpers, _hooks, _modes
+from ._graph._packing import EMPLOYERS, RECORDED, REPLICATED, this_pass, unpack_saved
 from ._native import Sweep, TensorBase, adopt, begin_sweep
 from ._ops import _rules as rules
 
@@ -178,6 +178,8 @@ def _run(
         this_pass.scratch = notes
         if captured is not None and _native.is_grad_enabled():
             notes[RECORDED] = True
+        if _helpers.active and state.replay is None:
+            notes[EMPLOYERS] = _helpers.employers()
         for i, output in enumerate(outputs):
             sweep.seed(_seed(output, seeds[i]))
         for vertex, runs in sweep:
@@ -195,8 +197,11 @@ def _run(
 
 def _accumulate_all(results: Results, notes: dict[Any, Any], replay: _modes.Replay | None) -> None:
     """Empties the list as it goes, so that each gradient is freed once it has been added."""
-    if notes and REPLICATED in notes:
-        notes[REPLICATED].check_unshared([tensor for tensor, _ in results])
+    if notes:
+        if REPLICATED in notes:
+            notes[REPLICATED].check_unshared([tensor for tensor, _ in results])
+        if runs := notes.get(EMPLOYERS):
+            _helpers.before_change(runs, [tensor for tensor, _ in results], "backward()")
     results.reverse()
     while results:
         tensor, grad = results.pop()

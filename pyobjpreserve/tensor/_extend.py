@@ -6,6 +6,7 @@ it can be rearranged freely as long as these names keep their meaning.
 
 from ._convert import is_tensor
 from ._engine import note_replicated
+from ._graph._helpers import this_thread
 from ._native import Op, adopt, adopt_view, made_since, now
 from ._ops import _random as random_stream
 from ._ops._plans import Labels, Plan
@@ -28,5 +29,6 @@ __all__ = [
     "note_replicated",
     "now",
     "random_stream",
+    "this_thread",
     "warn",
 ]

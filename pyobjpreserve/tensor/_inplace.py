@@ -87,10 +87,15 @@ def _is_recorded(x: Tensor, other: Any, name: str) -> bool:
     return True
 
 
+def _before_write(x: Tensor, name: str) -> None:
+    if (storage := x._peek_storage()) is not None:
+        _helpers.before_change(_helpers.employers(), [storage], f"{name} to {x.name}")
+
+
 def update(x: Tensor, name: str, compute: Callable[[Tensor, Any], Tensor], other: Any) -> Tensor:
     state = _modes.current()
     if _helpers.active and state.replay is None:
-        _helpers.before_write(x, name)
+        _before_write(x, name)
     while True:
         version, began = _version_in_turn(x), time.monotonic()
         recorded = _is_recorded(x, other, name)
@@ -164,7 +169,7 @@ def set_data(x: Tensor, source: Tensor) -> None:
         )
     state = _modes.current()
     if _helpers.active and state.replay is None:
-        _helpers.before_write(x, "assigning .data")
+        _helpers.before_change(_helpers.employers(), [x], f"assigning {x.name}.data")
     if state.replay is not None and state.replay.skips_write(x, False):
         return
     if x._rebind(source):
@@ -192,7 +197,7 @@ def _assign(x: Tensor, index: tuple[Any, ...], value: Any, name: str) -> Tensor:
         value = _native.adopt(as_constant(value, x.dtype))
     state = _modes.current()
     if _helpers.active and state.replay is None:
-        _helpers.before_write(x, name)
+        _before_write(x, name)
     while True:
         version, began = _version_in_turn(x), time.monotonic()
         if _is_recorded(x, value, name) or x._layout is not None:

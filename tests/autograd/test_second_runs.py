@@ -4,8 +4,6 @@ import collections
 import contextlib
 import os
 import random
-import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +12,6 @@ import pytest
 from layer_kit import Cube, close, const, layer, leaf, on_thread, unchanged
 
 import pyobjpreserve.tensor as pt
-from pyobjpreserve.tensor._graph import _helpers
 
 MIXES = int(os.environ.get("POBJ_RANDOM_GRAPHS", "100"))
 InNumpy = layer(lambda ctx, x: pt.to_tensor(x.numpy() * 1), lambda ctx, g: g)
@@ -52,9 +49,11 @@ def nested(depth, fn, h):
     [
         lambda h, k: pt.tanh(h * (1 + k / 1000)),
         lambda h, k: pt.tanh(h[k]),
+        lambda h, k: pt.tanh(h @ np.eye(40) * (1 + k / 1000)),
         lambda h, k: pt.tanh(h + pt.full([40], k / 1000)),
         lambda h, k: InNumpy.apply(h) * (np.random.default_rng(k).random(h.shape) < 0.8),
-        lambda h, k: Cube.apply(InNumpy.apply(h) * (k + 1)),
+        lambda h, k: Cube.apply(InNumpy.apply(h) * (1 + k / 1000)),
+        lambda h, k: pt.tanh(on_thread(lambda: h * (1 + k / 1000))),
     ],
 )
 def test_a_changed_variable_is_noticed(step, around, depth, tmp_path):
@@ -88,6 +87,7 @@ def test_one_changed_element_is_noticed_anywhere(dtype, beside):
         lambda h: pt.sin(h * 5000) * (h > 0.3),
         lambda h: pt.square(h.mean() - h.detach().mean()) + pt.relu(h).T.reshape(h.shape),
         lambda h: pt.dropout(pt.relu(InNumpy.apply(h) - 0.3)) ** 2,
+        lambda h: pt.sin(InNumpy.apply(pt.sin(h * 5000))),
         lambda h: pt.exp(on_thread(lambda: h * 2)),
         lambda h: pt.exp(h.clone().add_(h)[::-1]),
     ],
@@ -110,6 +110,19 @@ def test_anything_can_be_compared(constant):
     x = leaf(0.5)
     y = pt.recompute(lambda h: h * pt.from_numpy(constant), x)
     assert pt.grad(y, x, pt.zeros_like(y))[0].item() == 0
+
+
+@pytest.mark.parametrize(
+    ("step", "is_exact"),
+    [(unchanged, False), (lambda h: h @ np.eye(40), False), (InNumpy.apply, True)],
+)
+def test_only_an_argument_that_leaves_the_ops_is_kept_unrounded(step, is_exact):
+    x = parameter([30, 40])
+    with halves():
+        y = pt.recompute(lambda h: pt.sin(step(h)), h := x * 1)
+    h.zero_()
+    error = np.abs(pt.grad(y, x)[0].numpy() - np.cos(x.numpy())).max()
+    assert error < 1e-3 and (error < 1e-12) == is_exact
 
 
 def test_hooks_may_change_the_order_in_memory():
@@ -173,42 +186,6 @@ def test_without_a_cache_nothing_of_the_parameters_is_kept(is_captured):
     y = pt.recompute(fn) if is_captured else pt.recompute(fn, data)
     assert inside[0]() is None
     close(pt.grad(y, w)[0], [0])
-
-
-@pytest.mark.parametrize("is_guarded", [False, True])
-def test_a_write_on_another_thread_happens_once(is_guarded, monkeypatch):
-    def fn(h):
-        if not (is_guarded and pt.is_recomputing()):
-            pool.submit(count.add_, 1).result()
-        return pt.exp(h)
-
-    monkeypatch.setattr(_helpers, "_PATIENCE", 0.05)
-    count, refusal = const(0), pytest.raises(RuntimeError, match="another thread.*is_recomputing")
-    with ThreadPoolExecutor(1) as pool, contextlib.nullcontext() if is_guarded else refusal:
-        pt.recompute(fn, leaf(1)).backward()
-    assert count.item() == 1
-
-
-def test_an_unrelated_threads_writes_all_happen():
-    def write():
-        while not done.is_set():
-            count.add_(1)
-            writes.append(None)
-            time.sleep(0.0001)
-
-    def fn(h):
-        time.sleep(0.005)
-        return pt.exp(h)
-
-    count, writes, done = const(0), [], threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        writer = pool.submit(write)
-        try:
-            for _ in range(5):
-                close(pt.grad(pt.recompute(fn, x := leaf(0)), x)[0], [1])
-        finally:
-            done.set()
-    assert writer.result() is None and count.item() == len(writes)
 
 
 class Mix:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..._notes import add_note
 from .. import _native
 from .._convert import is_tensor
-from . import _modes
+from . import _helpers, _modes
 
 if TYPE_CHECKING:
     from .._tensor import Tensor
@@ -52,6 +52,8 @@ def register_hook(tensor: Tensor, fn: Hook) -> HookHandle:
     replay = _modes.current().replay
     if replay is not None and not _native.made_since(owner, replay.began):
         return HookHandle({}, 0)  # the first run has registered it there
+    if _helpers.active and replay is None:
+        _helpers.before_change(_helpers.employers(), [owner], f"{tensor.name}.register_hook()")
     hooks = vars(owner).setdefault("_grad_hooks", {}).setdefault(index, {})
     key = _native.now()[0]
     hooks[key] = fn

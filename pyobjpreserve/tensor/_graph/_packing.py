@@ -33,6 +33,7 @@ class _Pass(threading.local):
 this_pass = _native.constant(_Pass())
 RECORDED = "recorded"  # the pass has create_graph
 REPLICATED = "replicated"  # the layout from which a plain tensor got the gradient of all the ranks
+EMPLOYERS = "employers"  # the recomputed functions, on other threads, that may have asked for it
 
 
 def _call_hook(hook: Callable[[Any], Any], argument: Any, storage_key: int) -> Any:
@@ -52,6 +53,11 @@ def exact[F: Callable[..., Any]](unpack: F) -> F:
 
 def is_exact(unpack: Callable[..., Any]) -> bool:
     return getattr(unpack, "_is_exact", False) is True
+
+
+@exact
+def as_kept(alias: Tensor) -> Tensor:
+    return alias
 
 
 class Packed:
@@ -77,6 +83,10 @@ class Packed:
         self.value = _call_hook(pack, tensor, self.key)
         # A hook that keeps the tensor itself means to keep its data, released later or not.
         self.kept = storage if self.value is tensor else None
+
+    def keep_instead(self, copy: Tensor) -> None:
+        """Drop what ``pack`` made, for a copy of the tensor that nothing else holds."""
+        self.value, self.unpack_hook, self.kept = copy, as_kept, None
 
     def unpack(self, name: str, node: Node | None = None) -> Tensor:
         storage = None if self.storage is None else self.storage()

@@ -52,7 +52,7 @@ def _is_transposed(x: Tensor) -> bool:
     """Whether this is like ``w.T``, whose gradient should come out in the memory order of ``w``."""
     if x.ndim != 2 or x._layout is not None:
         return False
-    array = x._array()
+    array = x._peek_array()
     return array.size > LARGE and array.flags.fnc
 
 

@@ -38,28 +38,14 @@ class Fingerprint(NamedTuple):
         """Whether the arrays are the same, up to rounding."""
         if self.equals(other):
             return True
-        if self.checksum != other.checksum or not self._is_comparable(other):
+        if self.checksum != other.checksum or self._form() != other._form():
             return False
         with np.errstate(all="ignore"):
             margin = self.rounding * float(np.abs(self.sums).mean())
             return np.allclose(other.sums, self.sums, self.rounding, margin)
 
-    def distance(self, other: Fingerprint) -> float:
-        """About the root mean square of the differences between the finite elements."""
-        if not self._is_comparable(other):
-            return math.inf
-        with np.errstate(all="ignore"):
-            return _size(self.sums - other.sums)
-
-    def size(self) -> float:
-        return _size(self.sums)
-
-    def _is_comparable(self, other: Fingerprint) -> bool:
-        return (self.shape, self.sums.shape) == (other.shape, other.sums.shape)
-
-
-def _size(values: NDArray[Any]) -> float:
-    return math.hypot(*values.tolist()) / math.sqrt(values.size or 1)
+    def _form(self) -> tuple[Any, ...]:
+        return self.shape, self.sums.shape
 
 
 def fingerprint(array: NDArray[Any], like: Fingerprint | None = None) -> Fingerprint:

@@ -10,7 +10,6 @@ import numpy as np
 from .._storage import Storage
 from .._tensor import Tensor
 from ._fingerprints import Fingerprint, fingerprint
-from ._recipes import Loss, Recipe
 
 
 class Saved(NamedTuple):
@@ -19,7 +18,7 @@ class Saved(NamedTuple):
     tensor: Tensor
     version: int
     values: Fingerprint | None = None
-    recipe: Recipe | None = None
+    recipe: int | None = None
     is_held: bool = False  # it is from outside the function
 
 
@@ -30,7 +29,7 @@ class Wanted(NamedTuple):
     storage: weakref.ref[Storage] | None
     version: int
     values: Fingerprint | None  # None for one from outside the function, which is held
-    recipe: Recipe | None
+    recipe: int | None
 
     def survivor(self) -> Saved | None:
         """The tensor itself, if something else has kept its data, as a cache does."""
@@ -41,25 +40,21 @@ class Wanted(NamedTuple):
         tensor._refill(storage)
         return Saved(tensor, self.version)
 
-    def is_met_by(self, found: Saved, loss: Loss | None) -> bool:
+    def is_met_by(self, found: Saved) -> bool:
         assert self.values is not None
-        if self.recipe is not None and self.recipe.proves_same(found.recipe):
+        if self.recipe is not None and self.recipe == found.recipe:
             return True
         values = found.values
         if values is None or values.order != self.values.order:
             values = values_of(found.tensor, self.values)
-        if self.values.agrees(values):
-            return True
-        if loss is None or self.recipe is None or found.recipe is None:
-            return False
-        return loss.explains(self.values, values, self.recipe, found.recipe)
+        return self.values.agrees(values)
 
 
 def values_of(tensor: Tensor, like: Fingerprint | None = None) -> Fingerprint:
     return fingerprint(tensor._peek_array() if tensor.has_data else np.zeros(0), like)
 
 
-def match(wanted: list[Wanted], found: list[Saved], loss: Loss | None) -> dict[int, Saved] | None:
+def match(wanted: list[Wanted], found: list[Saved]) -> dict[int, Saved] | None:
     """The stand-ins by their numbers, or None if one is lacking.
 
     The runs usually save alike. If only one did some work, such as filling a cache, the other's
@@ -72,7 +67,7 @@ def match(wanted: list[Wanted], found: list[Saved], loss: Loss | None) -> dict[i
             places = (
                 [number] if alike else (i for i in range(start, len(found)) if not found[i].is_held)
             )
-            place = next((i for i in places if want.is_met_by(found[i], loss)), None)
+            place = next((i for i in places if want.is_met_by(found[i])), None)
             if place is not None:
                 stand_in, start = found[place], place + 1
         if stand_in is None:

@@ -5,15 +5,14 @@ computed must not. So each gets a *recipe*: a hash of its op, its constants, the
 operands, and the values of the operands that do not follow from the arguments.
 
 Once values have left for NumPy or another thread, what comes back may follow from the arguments
-unseen. From there on, values can only be required to be near.
+unseen. The recipes are then incomplete, and the second run needs the arguments as they were.
 """
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,19 +20,10 @@ from .. import _native, _nests
 from .._convert import is_tensor
 from .._storage import Storage
 from .._tensor import Tensor
-from ._fingerprints import Fingerprint, fingerprint
+from ._fingerprints import fingerprint
 from ._inputs import is_from_another_thread
 
-_SLACK = 4
 _PLAIN = _nests.PYTHON_SCALARS | {str}
-
-
-class Recipe(NamedTuple):
-    digest: int | None  # None if it does not follow from the arguments by ops
-    is_complete: bool  # no values had left by then
-
-    def proves_same(self, other: Recipe | None) -> bool:
-        return self.digest is not None and other is not None and self.digest == other.digest
 
 
 class Recipes:
@@ -41,22 +31,19 @@ class Recipes:
 
     def __init__(self, arguments: Sequence[Tensor], held: Container[int]) -> None:
         self._held = held  # the keys of storages that both runs share, whose places are enough
-        self._began, self._is_complete = _native.now(), True
+        self._began, self.is_complete = _native.now(), True
         self._known: dict[int, tuple[weakref.ref[Storage], dict[Any, int]]] = {}  # by their ids
         self._quick: dict[tuple[int, int], int] = {}  # by serial and version, so not for aliases
         for number, tensor in enumerate(arguments):
             self._note(tensor, number)
 
-    def of(self, tensor: Tensor) -> Recipe:
-        return Recipe(self._digest(tensor), self._is_complete)
-
     def read(self, tensor: Tensor, as_values: bool) -> None:
-        leaves = as_values and self._digest(tensor) is not None
+        leaves = as_values and self.of(tensor) is not None
         if leaves or is_from_another_thread(tensor, self._began):
-            self._is_complete = False
+            self.is_complete = False
 
     def derived(self, result: Tensor, operands: Iterable[Any]) -> None:
-        pairs = [(item, self._digest(item) if is_tensor(item) else None) for item in operands]
+        pairs = [(item, self.of(item) if is_tensor(item) else None) for item in operands]
         if any(digest is not None for _, digest in pairs):
             parts = (self._constant(item) if digest is None else digest for item, digest in pairs)
             self._note(result, hash(tuple(parts)))
@@ -87,14 +74,15 @@ class Recipes:
         known = self._known.get(id(storage))
         return known[1] if known and known[0]() is storage else None
 
-    def _digest(self, tensor: Tensor) -> int | None:
+    def of(self, tensor: Tensor) -> int | None:
+        """Its recipe, or None if it does not follow from the arguments by ops."""
         if (digest := self._quick.get((tensor._serial, tensor.inplace_version))) is not None:
             return digest
         if (places := self._places(tensor._peek_storage())) is None:
             return None
         digest = places.get(_place(tensor))
         if digest is None:  # written to through another view
-            self._is_complete = False
+            self.is_complete = False
         return digest
 
 
@@ -102,30 +90,3 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     """What a tensor has in common with its aliases."""
     array = tensor._peek_array()
     return array.ctypes.data, array.shape, array.strides, tensor.inplace_version
-
-
-class Loss(NamedTuple):
-    """How far the hooks moved the arguments."""
-
-    absolute: float
-    relative: float
-
-    def explains(self, first: Fingerprint, second: Fingerprint, *recipes: Recipe) -> bool:
-        """Whether it accounts for the difference between values whose recipes differ."""
-        if recipes[0].is_complete and recipes[1].is_complete:
-            return False
-        # A root, since a fraction of the elements may cross a threshold.
-        limit = _SLACK * math.sqrt(self.relative) * first.size()
-        if first.rounding:
-            limit += _SLACK * self.absolute
-        else:  # in a small mask, a few elements are more than any such fraction
-            limit += max(first.size(), 1) * math.sqrt(_SLACK / (math.prod(first.shape) or 1))
-        return first.distance(second) <= limit
-
-
-def loss_between(pairs: Iterable[tuple[Fingerprint, Fingerprint]]) -> Loss | None:
-    """From each argument as it was packed and as it was unpacked. None if all are unchanged."""
-    moved = [(old.distance(new), old.size()) for old, new in pairs if not old.equals(new)]
-    if not moved:
-        return None
-    return Loss(max(far for far, _ in moved), max(far / (size or 1) for far, size in moved))

@@ -17,13 +17,13 @@ import numpy as np
 from .. import _native, _nests
 from .._graph import _hooks, _modes
 from .._graph._helpers import Run
-from .._graph._packing import ChangedInPlace, Packed, exact, is_exact, this_pass
+from .._graph._packing import ChangedInPlace, Packed, as_kept, exact, is_exact, this_pass
 from .._ops import _random
 from .._tensor import Tensor
 from ._fingerprints import Fingerprint
 from ._inputs import FirstRun, SecondRun
 from ._matching import Saved, Wanted, match, values_of
-from ._recipes import Recipes, loss_between
+from ._recipes import Recipes
 
 _PADDLE_OPTIONS = ("use_reentrant", "preserve_rng_state")  # either value is served alike
 
@@ -89,6 +89,9 @@ class _Segment:
         result = None
         try:
             result = self.run.call(_modes.call_with, settings, self._call, given)
+            # An exact hook, such as an enclosing function's, adds no rounding of its own.
+            if self.recipes and not self.recipes.is_complete and not is_exact(state.hooks[-1][1]):
+                self._keep_unrounded(originals)
             return result
         finally:
             self.recipes = None
@@ -116,6 +119,13 @@ class _Segment:
                     )
                 given[key], self.arguments[key] = done[id(value)]
                 _retain_like(given[key], value)
+
+    def _keep_unrounded(self, originals: dict[int | str, Any]) -> None:
+        """Nothing else could tell the effects of rounding from a function that does not repeat."""
+        pairs = {id(kept): (kept, originals[key]) for key, kept in self.arguments.items()}
+        for kept, original in pairs.values():
+            if isinstance(kept, Packed) and original.has_data:
+                kept.keep_instead(_native.call_with_grad(False, original.clone))
 
     def _call(self, given: dict[int | str, Any]) -> Any:
         args = [value for key, value in given.items() if isinstance(key, int)]
@@ -156,8 +166,8 @@ class _Segment:
             raise RuntimeError(f"{self.name} changed an argument in place: clone() it first")
         given = {k: unpacked.get(id(v), v) for k, v in _frozen(self.arguments).items()}
         pairs = zip(self.packed_values, unpacked.values(), strict=False)
-        loss = loss_between((old, values_of(new, old)) for old, new in pairs)
-        recipes = None if loss is None else Recipes(list(unpacked.values()), self.first.versions)
+        is_rounded = not all(old.equals(values_of(new, old)) for old, new in pairs)
+        recipes = Recipes(list(unpacked.values()), self.first.versions) if is_rounded else None
         wanted = self.wanted.copy()  # the first run may still be adding to it
         found: list[Saved] = []
         fingerprints: dict[tuple[int, int], Fingerprint] = {}
@@ -177,19 +187,14 @@ class _Segment:
         for tensor in _nests.tensors_in(given):
             second.read(tensor, False)
         readers = (second,) if recipes is None else (second, recipes)
-        settings = {"hooks": ((keep, _as_kept),), "readers": readers, "replay": second}
+        settings = {"hooks": ((keep, as_kept),), "readers": readers, "replay": second}
         second.run.call(
             _random.drawing_from, self.draws, _modes.call_with, settings, self._call, given
         )
-        stand_ins = match(wanted, found, loss)
+        stand_ins = match(wanted, found)
         if stand_ins is None:
             raise second.failure((len(wanted), len(found)))
         return stand_ins
-
-
-@exact
-def _as_kept(alias: Tensor) -> Tensor:
-    return alias
 
 
 def _is_plain_activation(value: Any) -> bool:
