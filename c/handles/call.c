@@ -80,11 +80,26 @@ static int pass_argument(call *self, int index, const parameter *rule, int posit
     return pass_pointer(self, index, rule, used);
 }
 
+static int refuse_reentry(const call *self)
+{
+    for (const frame *outer = self->frame.outer; outer; outer = outer->outer)
+        for (size_t i = 0; i < outer->used_count; i++)
+            if (outer->used[i] == self->first)
+                return PyErr_Format(PyExc_RuntimeError,
+                                    "%s() cannot be called from inside another call on this %s",
+                                    self->declared->caller,
+                                    Py_TYPE(wrapper_of(self->first))->tp_name),
+                       -1;
+    return 0;
+}
+
 /* An owner needs no use or lock of its own: what it owns holds it off, and has the same lock. */
 static POBJ_APART int pass_the_rest(call *self)
 {
     const Function *declared = self->declared;
     handle *above;
+    if (!declared->is_reentrant && refuse_reentry(self) < 0)
+        return -1;
     for (int i = 0; i < declared->parameter_count; i++) {
         const parameter *rule = &declared->parameters[i];
         if (rule->role == ROLE_OUT && pass_owned(self, i, PyObject_CallNoArgs(rule->make)) < 0)

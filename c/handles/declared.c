@@ -13,11 +13,11 @@ static int optional(PyObject *value, void *place)
 static int unpack(Function *self, PyObject *description)
 {
     PyObject *parameters, *outputs;
-    if (!PyArg_ParseTuple(description, "UOO&O&O&O&OO&iippO!O!", &self->name, &self->function,
+    if (!PyArg_ParseTuple(description, "UOO&O&O&O&OO&iipppO!O!", &self->name, &self->function,
                           optional, &self->check, optional, &self->combine, optional, &self->keep,
                           optional, &self->let_go, &self->not_called, optional, &self->constructs,
-                          &self->fewest, &self->most, &self->locks, &self->is_free, &PyTuple_Type,
-                          &parameters, &PyTuple_Type, &outputs))
+                          &self->fewest, &self->most, &self->locks, &self->is_reentrant,
+                          &self->is_free, &PyTuple_Type, &parameters, &PyTuple_Type, &outputs))
         return -1;
     self->parameter_count = (int)PyTuple_GET_SIZE(parameters) - 1;
     self->output_count = (int)PyTuple_GET_SIZE(outputs);
@@ -42,6 +42,7 @@ static int unpack(Function *self, PyObject *description)
         self->makes_handle |= each->kind == RESULT_NEW || each->kind == RESULT_SELF;
         self->needs_more |= each->owner && each->owner != Py_Ellipsis;
     }
+    self->needs_more |= !self->is_reentrant;
     self->is_plain = !self->check && !self->let_go && self->outputs[0].cell < 0 &&
                      self->outputs[0].kind == RESULT_PLAIN;
     /* Interned for good, so that a handle can remember its last call without a count. */

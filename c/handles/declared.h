@@ -47,7 +47,7 @@ typedef struct {
     PyObject *not_called;                 /* the exceptions that say that C was not entered */
     PyTypeObject *constructs;
     int fewest, most; /* of Python's arguments */
-    int locks, is_free;
+    int locks, is_reentrant, is_free;
     bool makes_handle;
     bool needs_more; /* than Python's arguments, before C can be called */
     bool is_plain;   /* what C returns is the result, unchecked */

@@ -191,8 +191,8 @@ bool is_held_off(handle *self, bool *may_be_ring)
         atomic_fetch_add(&handles_held_off, 1);
         if (atomic_fetch_or(&self->state, HANDLE_HELD_OFF) & (HANDLE_HELD_OFF | HANDLE_DUE))
             atomic_fetch_sub(&handles_held_off, 1);
-        POBJ_PAUSE("holders: about to look");
         find_holders(self, 1, false, &first);
+        POBJ_PAUSE("holders: looked");
     }
     bool held = owns || first.count || first.out_of_memory;
     if (owns && !first.count && atomic_load(&handles_held_off))

@@ -1,7 +1,7 @@
 /* The lock of a tree of owners: one re-entrant lock, to which a free can be left.
  *
  * One word has the holder's thread, its number of holds and five flags, and any threads race on it
- * with compare-and-swap. The rules, which verify/models/tree.pml checks:
+ * with compare-and-swap. verify/models/tree.pml checks the first two rules.
  *
  * 1. A free never waits. If the lock is held, it sets LEFT and joins the root's list, both under
  *    the root's spin lock. The last hold cannot end while LEFT is set.
@@ -194,7 +194,6 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
     waiter entry = {me->id, root, 0, NULL};
     if (begin_wait(&entry, caller) < 0)
         return -1;
-    POBJ_PAUSE("tree: waiting");
     int status = 1;
     for (double began = pobj_clock(), waited = 0; !try_to_lock(root, me, waited >= STARVED);) {
         uint64_t word = atomic_load(&root->lock_word);

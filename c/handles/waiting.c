@@ -173,6 +173,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
 
 bool begin_consuming(handle *self, thread *me)
 {
+    POBJ_PAUSE("consume: prepared");
     uint64_t state = atomic_load(&self->state);
     do
         if ((state & HANDLE_CLOSED) || state / HANDLE_USE != 2)
@@ -180,7 +181,6 @@ bool begin_consuming(handle *self, thread *me)
     while (
         !atomic_compare_exchange_weak(&self->state, &state, (state | HANDLE_CLOSED) - HANDLE_USE));
     atomic_store(&self->closed_epoch, atomic_load(&pobj_fork_epoch));
-    POBJ_PAUSE("consume: closed");
     /* Without the lock, a child may have joined since the last look. No more can now. */
     if (atomic_load(&self->owned_count)) {
         close_owned(self, NULL);

@@ -49,18 +49,38 @@ type Check = Callable[..., object] | None
 
 @overload
 def function[H](
-    f: Any, *roles: Any, returns: Result[H], check: Check = None, lock: bool = True
+    f: Any,
+    *roles: Any,
+    returns: Result[H],
+    check: Check = None,
+    lock: bool = True,
+    reentrant: bool = True,
 ) -> _runtime.Function[H | Any]: ...
 @overload
 def function[R](
-    f: Any, *roles: Any, returns: Callable[[Any], R], check: Check = None, lock: bool = True
+    f: Any,
+    *roles: Any,
+    returns: Callable[[Any], R],
+    check: Check = None,
+    lock: bool = True,
+    reentrant: bool = True,
 ) -> _runtime.Function[R]: ...
 @overload
 def function(
-    f: Any, *roles: Any, returns: None = None, check: Check = None, lock: bool = True
+    f: Any,
+    *roles: Any,
+    returns: None = None,
+    check: Check = None,
+    lock: bool = True,
+    reentrant: bool = True,
 ) -> _runtime.Function[Any]: ...
 def function(
-    f: Any, *roles: Any, returns: Any = None, check: Check = None, lock: bool = True
+    f: Any,
+    *roles: Any,
+    returns: Any = None,
+    check: Check = None,
+    lock: bool = True,
+    reentrant: bool = True,
 ) -> _runtime.Function[Any]:
     """Return a callable that borrows its handle arguments, locks their trees, and calls ``f``.
 
@@ -78,6 +98,8 @@ def function(
             Python gave. It raises on failure, and a new pointer is then freed. It runs under the
             lock, as ``returns`` does.
         lock: False for a function that the library allows at any time, such as a cancel.
+        reentrant: False for a function that a callback must not call on the handle whose call it is
+            in. That is then a ``RuntimeError``.
 
     >>> import pyobjpreserve as po
     >>> class Counter(po.Handle):
@@ -85,7 +107,7 @@ def function(
     >>> Counter(40).plus(2)
     '42'
     """
-    return Declaration(f, roles, returns, check, bool(lock)).build()
+    return Declaration(f, roles, returns, check, bool(lock), bool(reentrant)).build()
 
 
 def constructor(f: Any, *roles: Any, check: Check = None, lock: bool = True) -> Callable[..., None]:

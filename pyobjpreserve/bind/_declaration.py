@@ -54,6 +54,7 @@ class Declaration(NamedTuple):
     returns: Any = None
     check: Callable[..., object] | None = None
     lock: bool = True
+    reentrant: bool = True
     is_constructor: bool = False
     # Where it has been put.
     cls: type | None = None
@@ -228,6 +229,7 @@ class _Builder:
             len(self.arguments),
             self._most(),
             declared.lock,
+            declared.reentrant,
             declared.is_free,
             tuple(self._parameter(index, role) for index, role in enumerate(roles)),
             tuple(outputs),

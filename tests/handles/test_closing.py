@@ -120,6 +120,7 @@ def test_a_handle_that_its_own_finalizer_revives_is_freed_whole_the_next_time():
 
 @collects
 def test_what_a_free_revives_is_not_cleared_and_the_other_garbage_is():
+    gc.collect()
     kept = []
     Thing, _ = family(free=lambda pointer: pointer == 1 and kept.append(Thing.find(1).notes))
     for address in 1, 2:
@@ -322,6 +323,8 @@ def test_a_free_that_closes_its_owner_does_not_wait_for_its_own_thread():
 
 @collects
 def test_garbage_with_a_handle_and_a_coroutine_is_cleared_and_the_collector_is_left_as_it_was():
+    gc.collect()
+
     def fail_to_make_another(pointer):
         with pytest.raises(ValueError):
             Other(1)

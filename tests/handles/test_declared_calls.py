@@ -186,6 +186,7 @@ def test_a_view_holds_off_the_free(c):
 
 @collects
 def test_garbage_with_a_view_a_borrow_and_a_kept_callback_goes_in_one_collection(c):
+    gc.collect()
     node, heard = c.Node(None), []
     node.view, node.borrowed = bind.view(node, node.data(), 4), node.borrow(lock=True)
     node.borrowed.__enter__()
@@ -470,3 +471,10 @@ def test_a_new_pointer_is_not_freed_while_check_reads_it(has_a_handle):
     old = has_a_handle and Counted(1)
     new = bind.function(lambda: 1, returns=bind.new(Counted), check=check)()
     assert new.closed and freed == [1] * (1 + has_a_handle) and old in (False, new)
+
+
+def test_a_function_can_refuse_to_be_called_inside_a_call_on_its_handle(one):
+    use, node = bind.function(one.lib.node_use, reentrant=False), one.Node(None)
+    assert use(node) == one.Node(node).call(one.callback(lambda _: use(node))) == 7
+    with pytest.raises(RuntimeError, match="inside another call on this Node"):
+        node.call(one.callback(bind.callback(error=0)(lambda _: use(node))))

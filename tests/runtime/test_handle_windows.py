@@ -4,11 +4,12 @@ import gc
 import sys
 import threading
 
-from isolation import LACKING, in_fork, isolated
-from pauses import Paused
+from isolation import LACKING, in_fork, isolated, raises
+from pauses import Paused, hooks
 from specimens import unbiased
 
 import pyobjpreserve as po
+from pyobjpreserve import bind
 
 freed = []
 
@@ -70,8 +71,8 @@ def test_g7_a_long_chain_of_owners_is_freed_in_order_on_a_small_stack(how):
 
 
 @isolated(needs="fork")
-def test_a_child_of_fork_frees_its_own_copy_unless_a_lost_thread_had_borrowed_it():
-    plain, borrowed = Thing(1), Thing(2)
+def test_a_child_of_fork_frees_only_what_it_closes_and_no_lost_thread_had_borrowed():
+    plain, borrowed, others = Thing(1), Thing(2), [Thing(3)]
     inside, leave = threading.Event(), threading.Event()
 
     def hold():
@@ -81,6 +82,7 @@ def test_a_child_of_fork_frees_its_own_copy_unless_a_lost_thread_had_borrowed_it
 
     def child():
         assert Thing.find(1) is plain
+        others.clear()
         plain.close()
         borrowed.close()
         assert freed == [1]
@@ -102,3 +104,70 @@ def test_exit_frees_the_handles_of_a_module_in_order_even_on_a_cycle():
     main.owner = Printed(1)
     main.owner.child = Printed(2, main.owner)
     return "leaks"
+
+
+class Locked(Thing):
+    __init__ = bind.constructor(lambda address, *_: address)
+    finish = bind.function(lambda address: freed.append(-address), bind.consumed)
+    item = po.Field()
+
+
+@isolated(hooks=True)
+def test_g13_a_free_is_not_left_to_a_holder_that_has_just_let_go():
+    root = Locked(1)
+    box = [unbiased(Locked, 2, root)]
+    with root.borrow(lock=True):
+        dropping = Paused("tree: about to leave a free", box.clear)
+    dropping.finish()
+    assert freed == [2]
+
+
+@isolated(hooks=True)
+def test_g13_close_waits_for_a_child_that_another_thread_is_dropping():
+    root = Locked(1)
+    dropping = Paused("handle: dropped", [unbiased(Locked, 2, root)].clear)
+    with raises(ValueError, "free is still to come"):
+        Locked.of(2)
+    (resume := threading.Timer(0.02, dropping.finish)).start()
+    root.close()
+    assert freed == [2, 1]
+    resume.join()
+
+
+@isolated("freed", "lets go", hooks=True)
+def test_g13_an_item_is_freed_if_its_holder_goes_just_after_it_was_seen(how):
+    holder, item = Locked(1), Locked(2)
+    holder.item = item
+    closing = Paused("holders: looked", item.close)
+    if how == "freed":
+        holder.close()
+    else:
+        holder.item = None
+    closing.finish()
+    assert freed[-1] == 2
+
+
+@isolated(hooks=True)
+def test_g14_a_borrow_that_begins_as_a_handle_is_consumed_holds_that_off():
+    handle = Locked(1)
+    consuming = Paused("consume: prepared", handle.finish)
+    with handle.borrow():
+        hooks().resume()
+        consuming.thread.join(0.05)
+        assert freed == []
+    consuming.finish()
+    assert freed == [-1]
+
+
+@isolated(hooks=True)
+def test_g6_garbage_that_another_thread_takes_after_the_frees_is_not_cleared():
+    class Marked(list):
+        pass
+
+    thing = Thing(1)
+    thing.notes = Marked([thing])
+    del thing
+    collecting = Paused("garbage: about to judge", gc.collect)
+    (taken,) = [each for each in gc.get_objects() if type(each) is Marked]
+    collecting.finish()
+    assert freed == [1] and taken[0].notes is taken
