@@ -6,7 +6,7 @@ from ._include import get_ffi_builder, get_include
 from ._object import Object, RefList, RefSet, counts
 from ._runtime import Field, Ref, WeakField, WeakRef, drain, live_count
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Field",

@@ -12,7 +12,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#define POBJ_VERSION "0.2.0"
+#define POBJ_VERSION "0.3.0"
 
 /* ---- The layouts ----
  *
