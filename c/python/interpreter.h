@@ -58,6 +58,9 @@ void refcount_retire(PyObject *wrapper);
 /* Whether gc.freeze() has put it aside; false where that does not show. The object may be NULL, or
  * freed since this thread last ran Python code, and the answer then means nothing. */
 bool refcount_is_frozen(PyObject *object);
+/* Whether it is garbage being finalized, on a CPython that would then clear it and leave a new
+ * weakref to it alive. */
+bool refcount_weakref_would_dangle(PyObject *object);
 /* Lets whichever thread drops an object last free it, if this thread created it. */
 void refcount_unbias(PyObject *object);
 /* Keeps an object for the life of the process, where possible with no counting at all. */

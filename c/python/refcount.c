@@ -111,6 +111,19 @@ bool refcount_is_frozen(PyObject *object)
 #endif
 }
 
+bool refcount_weakref_would_dangle(PyObject *object)
+{
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX < 0x030E0000
+    enum { UNREACHABLE_BIT = 1 << 2 };
+    /* 3.13.5 has the fault, and 3.13.13 does not. */
+    return Py_Version < 0x030D0D00 &&
+           (_Py_atomic_load_uint8_relaxed(&object->ob_gc_bits) & UNREACHABLE_BIT);
+#else
+    (void)object;
+    return false;
+#endif
+}
+
 void refcount_unbias(PyObject *object)
 {
 #ifdef KNOWN_HEADER

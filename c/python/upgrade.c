@@ -77,6 +77,8 @@ bool weakref_has_died(pobj_object *object)
 POBJ_APART void pobj_host_make_weakref(pobj_object *object)
 {
     POBJ_ASSERT_ATTACHED();
+    if (refcount_weakref_would_dangle(atomic_load(&object->wrapper)))
+        return;
     PyObject *pending = PyErr_GetRaisedException();
     PyObject *weakref = verdict_weakref(atomic_load(&object->wrapper));
     void *none = NULL;
