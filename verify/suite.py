@@ -91,7 +91,7 @@ BUILDS = {
             interpreters.TSAN,
             more_flags="-ftls-model=initial-exec",
             # The ctypes of 3.13 races with itself whenever two threads make an instance of a type.
-            skipped_scenarios=("binding-sqlite",),
+            skipped_scenarios=("binding-sqlite", "g13-garbage"),
         ),
         Build("python-debug", "", lambda _: {"POBJ_TEST_TIMEOUT": "230"}, interpreters.DEBUG),
     )
