@@ -4,6 +4,8 @@
  * races here. */
 #include "tensors.h"
 
+#include <opcode.h>
+
 static PyObject *new_shape(Py_ssize_t ndim)
 {
     PyObject *shape = PyType_GenericAlloc(&Shape_Type, ndim);
@@ -51,12 +53,35 @@ static PyObject *shape_compare(PyObject *self, PyObject *other, int how)
 
 static Py_hash_t shape_hash(PyObject *self) { return PyTuple_Type.tp_hash(self); }
 
+/* Python offers `list += shape` to the shape before the list, by the same call as `list + shape`.
+ * Only the instruction tells them apart, and a new list must not take the place of extending one.
+ * -1 with an exception. */
+static int is_plain_sum(void)
+{
+    PyFrameObject *frame = PyEval_GetFrame();
+    int at = frame ? PyFrame_GetLasti(frame) : -1;
+    if (at < 0)
+        return false;
+    PyCodeObject *code = PyFrame_GetCode(frame);
+    PyObject *bytes = PyCode_GetCode(code);
+    Py_DECREF(code);
+    if (!bytes)
+        return -1;
+    const unsigned char *instruction = (const unsigned char *)PyBytes_AS_STRING(bytes) + at;
+    bool plain = instruction[0] == BINARY_OP && instruction[1] == NB_ADD;
+    Py_DECREF(bytes);
+    return plain;
+}
+
 /* With a list on the left the sum is a list, and otherwise a Shape. */
 static PyObject *shape_add(PyObject *left, PyObject *right)
 {
     if (!(PyList_Check(left) || PyTuple_Check(left)) ||
         !(PyList_Check(right) || PyTuple_Check(right)))
         Py_RETURN_NOTIMPLEMENTED;
+    int ours = PyList_Check(left) ? is_plain_sum() : true;
+    if (ours <= 0)
+        return ours < 0 ? NULL : Py_NewRef(Py_NotImplemented);
     PyObject *sum = PySequence_List(left);
     if (sum && PyList_Extend(sum, right) < 0)
         Py_CLEAR(sum);

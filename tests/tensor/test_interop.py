@@ -152,3 +152,12 @@ def test_a_shape_works_as_paddles_list_and_as_a_tuple():
     assert (shape[:-1] + [4], [4] + shape, shape + (1,)) == ((2, 4), [4, 2, 3], (2, 3, 1))  # noqa: RUF005
     assert {(2, 3): True}[shape] and repr(shape) == "(2, 3)"
     assert type(pickle.loads(pickle.dumps(shape))) is tuple
+
+
+def test_a_list_is_extended_by_a_shape_in_place():
+    shape = pt.ones([2, 3]).shape
+    for _ in range(200):  # until the interpreter has specialised the loop
+        sizes = same = [4]
+        assert sizes + shape == [4, 2, 3] and same == [4]
+        sizes += shape
+        assert sizes is same and same == [4, 2, 3]
