@@ -13,6 +13,16 @@ class Object(_runtime.Wrapper):
     An instance keeps its identity, class, attributes and weakrefs for as long as either Python or
     native code holds it. ``class Job(Object, native="jobs.Job")`` ties a class to a type that C
     code has declared: objects born in C wrap as that class, and its fields become attributes.
+
+    >>> import pyobjpreserve as po
+    >>> class Job(po.Object):
+    ...     pass
+    >>> job = Job()
+    >>> job.title = "report"
+    >>> reference = po.Ref(job)  # as C code would hold it
+    >>> del job
+    >>> reference.get().title
+    'report'
     """
 
     __module__ = "pyobjpreserve"

@@ -1,4 +1,7 @@
-"""The cffi binding of the C API, on the same objects that Python holds. Needs Python 3.14."""
+"""The cffi binding of the C API, on the same objects that Python holds. Needs Python 3.14.
+
+``lib`` has every C function that takes no ``PyObject``, and ``ffi`` has their types.
+"""
 
 import sys
 

@@ -191,6 +191,7 @@ POBJ_API void pobj_mark_hosted(pobj_object *object);
 /* Takes the object's spin lock, which covers its edges and members. While you hold it, use only
  * plain memory, malloc() and the calls marked "under the lock". */
 POBJ_API void pobj_object_lock(pobj_object *object);
+/* Releases that lock. */
 POBJ_API void pobj_object_unlock(pobj_object *object);
 /* A new edge of that kind (POBJ_STRONG_EDGE, POBJ_WEAK_EDGE or POBJ_OWNER_EDGE) to value, which may
  * be NULL. An edge is moved, not copied, by assignment. A zeroed one is empty. */
@@ -356,6 +357,8 @@ POBJ_API int pobj_is_unique(struct _object *value);
  * child see that its holder is gone. */
 POBJ_API uint32_t pobj_fork_number(void);
 #endif
+
+/* ---- Macros ---- */
 
 /* Entries of pobj_type_spec.fields, and its terminator. */
 #define POBJ_FIELD(type, member) {#member, offsetof(type, member), 0, 0}

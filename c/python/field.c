@@ -197,8 +197,16 @@ static PyMemberDef field_members[] = {
      .tp_traverse = field_traverse,                                                                \
      .tp_dealloc = field_dealloc}
 
-PyTypeObject Field_Type =
-    FIELD_TYPE("pyobjpreserve.Field",
-               "A native strong edge: an Object or None, read and replaced atomically.");
+PyTypeObject Field_Type = FIELD_TYPE(
+    "pyobjpreserve.Field", "An attribute of an Object that is a native strong edge.\n\n"
+                           "It holds an Object or None, and each read and each write is atomic.\n\n"
+                           ">>> import pyobjpreserve as po\n"
+                           ">>> class Node(po.Object):\n"
+                           "...     child = po.Field()\n"
+                           ">>> root = Node()\n"
+                           ">>> root.child = Node()\n"
+                           ">>> root.child.note = 'kept'\n"
+                           ">>> root.child.note, root.child.child\n"
+                           "('kept', None)");
 PyTypeObject WeakField_Type = FIELD_TYPE(
     "pyobjpreserve.WeakField", "A native weak edge: it reads None once its target is gone.");

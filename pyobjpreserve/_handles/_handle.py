@@ -84,7 +84,8 @@ class Handle(_runtime.HandleBase, Object, native="pyobjpreserve.Handle"):
     ``"exclusive"``, the default, a handle and all that it owns have one lock. With ``"shared"``
     there is no lock, and with ``"creator"`` only the thread that made a handle may use it.
 
-    >>> class Block(Handle, free=lambda address: print("freed", address)):
+    >>> import pyobjpreserve as po
+    >>> class Block(po.Handle, free=lambda address: print("freed", address)):
     ...     pass
     >>> with Block(1) as outer:
     ...     inner = Block(2, owner=outer)

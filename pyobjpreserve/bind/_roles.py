@@ -62,6 +62,15 @@ out = Out()
 It takes no Python argument, and what C wrote becomes the result. Several give a tuple.
 ``out(kind, returns=...)`` gives the type that C writes, where the function's own signature does not
 say it, and what to make of this one output.
+
+>>> import ctypes, ctypes.util
+>>> from pyobjpreserve import bind
+>>> lib = ctypes.CDLL(ctypes.util.find_library("sqlite3"))
+>>> number = bind.out(ctypes.c_int)
+>>> used_and_peak = bind.function(lib.sqlite3_status, ..., number, number, ...)
+>>> used, peak = used_and_peak(0, False)
+>>> 0 <= used <= peak
+True
 """
 
 consumed = Argument("consumed")
@@ -69,6 +78,13 @@ consumed = Argument("consumed")
 
 What it owns is freed first, and it is then closed with no ``free``. ``consumed(C)`` also checks its
 class.
+
+>>> import pyobjpreserve as po
+>>> class Transaction(po.Handle, free=lambda _: print("aborted")):
+...     commit = po.bind.function(lambda _: print("committed"), po.bind.consumed)
+>>> with Transaction(1) as transaction:
+...     transaction.commit()
+committed
 """
 
 kept = Argument("kept")
@@ -78,10 +94,32 @@ The handle that the call makes, or else the first handle argument, keeps it unti
 freed. A handle that is kept is not freed before then, and has its keeper's lock from now on.
 ``kept(C)`` also checks its class. With ``kept(slot=name)`` it replaces what the last successful
 call kept under that name.
+
+>>> import pyobjpreserve as po
+>>> class Body(po.Handle, free=lambda _: print("body freed")):
+...     pass
+>>> class Space(po.Handle, free=lambda _: print("space freed")):
+...     add = po.bind.function(lambda space, body: None, ..., po.bind.kept(Body))
+>>> with Space(1) as space:
+...     space.add(Body(2))
+space freed
+body freed
 """
 
 released = Argument("released")
 """The role of an argument that was ``kept``, and that the library stops using if the call succeeds.
+
+>>> import pyobjpreserve as po
+>>> class Body(po.Handle, free=lambda _: print("body freed")):
+...     pass
+>>> class Space(po.Handle):
+...     add = po.bind.function(lambda space, body: None, ..., po.bind.kept)
+...     remove = po.bind.function(lambda space, body: None, ..., po.bind.released)
+>>> space, body = Space(1), Body(2)
+>>> space.add(body)
+>>> space.remove(body)
+>>> body.close()  # the space no longer holds off its free
+body freed
 """
 
 

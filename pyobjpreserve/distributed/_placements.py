@@ -27,6 +27,7 @@ class Shard(Placement):
     __module__ = "pyobjpreserve.distributed"
 
     axis: int
+    """The axis of the tensor that is split."""
 
     def __post_init__(self) -> None:
         if isinstance(self.axis, bool) or not hasattr(self.axis, "__index__"):

@@ -25,16 +25,16 @@ type Notes = dict[Any, Any]
 
 @dataclass(frozen=True, slots=True)
 class Miss:
-    """Why a value missed. It holds text only, not the value.
-
-    ``guard`` is the one that missed, and ``expected`` and ``found`` describe the two sides.
-    ``where`` names the argument, item or attribute, and is empty for the value itself.
-    """
+    """Why a value missed. It holds text only, not the value."""
 
     guard: Guard
+    """The guard that missed."""
     expected: str
+    """What the guard wanted."""
     found: str
+    """What the value was."""
     where: str = ""
+    """The argument, item or attribute. It is empty for the value itself."""
 
     def __str__(self) -> str:
         place = f" at {self.where}" if self.where else ""

@@ -22,7 +22,26 @@ if TYPE_CHECKING:
 
 
 class PyLayer:
-    """Subclass this with static methods ``forward(ctx, ...)`` and ``backward(ctx, *grads)``."""
+    """Subclass this with static methods ``forward(ctx, ...)`` and ``backward(ctx, *grads)``.
+
+    Call the layer with ``apply``. Both methods get the same
+    [context][pyobjpreserve.tensor.PyLayerContext], which carries what ``backward`` needs.
+
+    >>> import pyobjpreserve.tensor as pt
+    >>> class Square(pt.PyLayer):
+    ...     @staticmethod
+    ...     def forward(ctx, x):
+    ...         ctx.save_for_backward(x)
+    ...         return x * x
+    ...     @staticmethod
+    ...     def backward(ctx, dy):
+    ...         (x,) = ctx.saved_tensor()
+    ...         return 2 * x * dy
+    >>> x = pt.to_tensor([1.0, 3.0], stop_gradient=False)
+    >>> Square.apply(x).sum().backward()
+    >>> x.grad.tolist()
+    [2.0, 6.0]
+    """
 
     __module__ = "pyobjpreserve.tensor"
 

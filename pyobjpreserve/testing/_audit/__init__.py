@@ -30,6 +30,13 @@ def audit[T](make: Callable[[], T], *operations: Callable[[T], Any], seconds: fl
 
     Functions that cannot be pickled are a ``TypeError``. If a child cannot load them, or ``make``
     raises, that is a ``RuntimeError``.
+
+    >>> import io
+    >>> from pyobjpreserve.testing import audit
+    >>> report = audit(io.BytesIO, lambda file: file.tell(), seconds=1)
+    The audit found no fault...
+    >>> len(report.findings)
+    0
     """
     __tracebackhide__ = True
     for function in (make, *operations):
