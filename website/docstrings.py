@@ -1,0 +1,55 @@
+"""Completes what Griffe reads from the source with what only the imported package knows.
+
+The ops are made from a table, and the extensions' stubs have no docstrings.
+"""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+PACKAGE = Path(__file__).resolve().parent.parent / "pyobjpreserve"
+EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.M)
+
+
+def complete(found: Any, value: object) -> None:
+    text = found.docstring.value if found.docstring else None
+    if not text and (callable(value) or inspect.isdatadescriptor(value)):
+        text = inspect.getdoc(value)
+    found.labels -= {"builtin", "method descriptor"}
+    if text and "```pycon" not in text:
+        text = EXAMPLE.sub(r"```pycon\n\g<0>\n```", text)
+        found.docstring = griffe.Docstring(text, parent=found, parser="google")
+
+
+def take_constructors(module: griffe.Module, stub: Path) -> None:
+    """Only the stub knows the parameters of a C type."""
+    declared = griffe.visit(module.name, stub, stub.read_text(encoding="utf-8"))
+    for name, cls in declared.classes.items():
+        module[name].members.pop("__init__", None)
+        if constructor := cls.members.get("__init__") or cls.members.get("__new__"):
+            module[name].set_member("__init__", constructor)
+
+
+class Imported(griffe.Extension):
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
+        for stub in "_runtime", "tensor._native":
+            take_constructors(pkg[stub], PACKAGE.joinpath(*stub.split(".")).with_suffix(".pyi"))
+        public = [m for name, m in pkg.modules.items() if not (name.startswith("_") or m.is_alias)]
+        for module in pkg, *public:
+            real = importlib.import_module(module.path)
+            complete(module, real)
+            module.exports = real.__all__
+            for name in real.__all__:
+                value = getattr(real, name)
+                if name not in module.members:
+                    module.set_member(name, griffe.Alias(name, pkg[f"tensor._ops._public.{name}"]))
+                found = module[name].final_target if module[name].is_alias else module[name]
+                complete(found, value)
+                for attribute, member in found.all_members.items() if found.is_class else ():
+                    if not attribute.startswith("_") and hasattr(value, attribute):
+                        target = member.final_target if member.is_alias else member
+                        complete(target, getattr(value, attribute))
