@@ -61,6 +61,7 @@ plugins:
 nav:
   - Start:
       - Overview: index.md
+      - Compared with other tools: comparison.md
   - Audit a binding:
       - The audit: audit.md
       - Finding leaks and races: debugging.md
