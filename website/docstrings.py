@@ -15,11 +15,30 @@ PACKAGE = Path(__file__).resolve().parent.parent / "pyobjpreserve"
 EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.M)
 
 
+def as_function(found: Any, value: Any) -> griffe.Function:
+    """Replace an assignment, such as `astype = cast`, with the function that it stands for."""
+    parameters = [
+        griffe.Parameter(
+            parameter.name,
+            kind=griffe.ParameterKind(parameter.kind.description),
+            default=None if parameter.default is parameter.empty else repr(parameter.default),
+        )
+        for parameter in inspect.signature(value).parameters.values()
+    ]
+    if found.parent.is_class:
+        parameters[0].name = "self"
+    function = griffe.Function(found.name, parameters=griffe.Parameters(*parameters))
+    found.parent.set_member(found.name, function)
+    return function
+
+
 def complete(found: Any, value: object) -> None:
+    if found.is_attribute and inspect.isfunction(value):
+        found = as_function(found, value)
     text = found.docstring.value if found.docstring else None
     if not text and (callable(value) or inspect.isdatadescriptor(value)):
         text = inspect.getdoc(value)
-    found.labels -= {"builtin", "method descriptor"}
+    found.labels &= {"async", "classmethod", "property", "staticmethod", "writable"}
     if text and "```pycon" not in text:
         text = EXAMPLE.sub(r"```pycon\n\g<0>\n```", text)
         found.docstring = griffe.Docstring(text, parent=found, parser="google")

@@ -1,4 +1,8 @@
-"""Tensors, autograd and PyLayer over NumPy, safe on threads with no GIL."""
+"""Tensors, autograd and PyLayer over NumPy, safe on threads with no GIL.
+
+The dtypes are NumPy's: ``bool``, ``int8`` to ``int64``, ``uint8`` to ``uint64``, ``float16`` to
+``float64``, ``complex64`` and ``complex128``.
+"""
 
 import numpy as _np
 
