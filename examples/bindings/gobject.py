@@ -71,7 +71,7 @@ class Action(Object):
 @ffi.callback("void(void *, void *, void *)")
 @bind.callback()
 def _on_activate(pointer: Any, parameter: Any, data: Any) -> None:
-    if action := Action.find(pointer):
+    if isinstance(action := Object.find(pointer), Action):
         for handler in action.handlers[:]:
             handler(action)
 

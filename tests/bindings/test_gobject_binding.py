@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 import pyobjpreserve as po
+from pyobjpreserve import bind
 from pyobjpreserve.testing import race
 
 
@@ -93,3 +94,14 @@ def test_a_loop_can_be_closed_on_its_own_thread(g):
     assert closed.wait(60)
     with pytest.raises(ValueError, match="MainLoop is closed"):
         loop.call_soon(print)
+
+
+def test_a_closed_action_that_a_store_holds_comes_back_as_a_plain_object(g):
+    store, calls = g.ListStore(), []
+    with g.Action("closed") as action:
+        action.handlers.append(calls.append)
+        store.append(action)
+    item = store[0]
+    assert type(item) is g.Object
+    bind.function(g.lib.g_action_activate)(item, None)
+    assert calls == []
