@@ -5,7 +5,6 @@ SQLite's own mutex is turned off, since a connection and its statements have one
 """
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,11 +96,8 @@ class Connection(po.Handle, free=lib.sqlite3_close):
         self._define(name.encode(), -1, UTF8, None, call, None, None)
 
 
-def _step(statement: Any, running: threading.Lock) -> tuple[int, tuple[Value, ...]]:
-    if running.locked():
-        raise Error("a function cannot step the statement that called it")
-    with running:
-        status = lib.sqlite3_step(statement)
+def _step(statement: Any) -> tuple[int, tuple[Value, ...]]:
+    status = lib.sqlite3_step(statement)
     columns = range(lib.sqlite3_column_count(statement) if status == ROW else 0)
     return status, tuple(_get(lib.sqlite3_column_value(statement, i)) for i in columns)
 
@@ -112,16 +108,17 @@ class Statement(po.Handle, free=lib.sqlite3_finalize):
     _prepare = bind.constructor(lib.sqlite3_prepare_v2, Connection, ..., ..., bind.out, check=_ok)
     # A Python function gets the pointers, and makes several raw calls in one step.
     _set = bind.function(lambda self, i, value: _put("bind", value, self, i), check=_owner_ok)
-    _step = bind.function(_step, check=lambda result, self, _: _owner_ok(result[0], self))
+    _step = bind.function(
+        _step, check=lambda result, self: _owner_ok(result[0], self), reentrant=False
+    )
 
     def __init__(self, connection: Connection, sql: str, *parameters: Value) -> None:
         self._prepare(connection, sql.encode(), -1, None)
-        self._running = threading.Lock()  # only a flag, since callbacks may re-enter the real lock
         for index, value in enumerate(parameters, 1):
             self._set(index, value)
 
     def __iter__(self) -> Iterator[tuple[Value, ...]]:
-        while row := self._step(self._running)[1]:
+        while row := self._step()[1]:
             yield row
 
 

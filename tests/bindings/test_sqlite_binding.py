@@ -95,7 +95,7 @@ def test_a_function_may_query_but_not_step_its_own_statement():
     db.define("own", lambda: len(list(statement)))
     assert db.execute("select other()") == [(7,)]
     statement = Statement(db, COUNT.format("own(), i") + " order by i desc", 5)
-    with pytest.raises(Error, match="cannot step the statement that called it"):
+    with pytest.raises(Error, match="RuntimeError.*Statement._step"):
         list(statement)
 
 
