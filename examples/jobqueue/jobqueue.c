@@ -7,7 +7,6 @@
  * interpreter. */
 #include <pthread.h>
 #include <pyobjpreserve.h>
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <time.h>
 
@@ -16,13 +15,14 @@
 typedef struct {
     pobj_object head;
     pobj_field then; /* a job to run after this one */
-    _Atomic uint32_t limit;
-    _Atomic int64_t primes;
+    /* Under the object's lock, which Python takes to read or write them. */
+    uint32_t _limit;
+    int64_t _primes; /* negative until the job has run */
 } job;
 
 typedef struct {
     pobj_object head;
-    pobj_field _waiting, _finished; /* lists; the names become attributes in Python */
+    pobj_field waiting, finished; /* lists */
     pthread_mutex_t mutex;
     pthread_cond_t job_finished;
     int workers, max_workers;
@@ -30,44 +30,33 @@ typedef struct {
 
 static const pobj_type *job_type, *queue_type;
 
-static job *as_job(pobj_object *object)
-{
-    return pobj_type_of(object) == job_type ? (job *)object : NULL;
-}
+static job *as_job(pobj_object *object) { return (job *)pobj_cast(object, job_type); }
 
-static queue *as_queue(pobj_object *object)
-{
-    return pobj_type_of(object) == queue_type ? (queue *)object : NULL;
-}
+static queue *as_queue(pobj_object *object) { return (queue *)pobj_cast(object, queue_type); }
 
 /* ---- Jobs ---- */
 
 static int job_init(pobj_object *self)
 {
-    ((job *)self)->primes = -1;
+    ((job *)self)->_primes = -1;
     return 0;
 }
 
-int job_set_limit(pobj_object *self, uint32_t limit)
-{
-    if (!as_job(self))
-        return POBJ_ERR_TYPE;
-    as_job(self)->limit = limit;
-    return POBJ_OK;
-}
-
-int64_t job_primes(pobj_object *self) { return as_job(self) ? as_job(self)->primes : -1; }
-
 static void run(job *self)
 {
+    pobj_object_lock(&self->head);
+    uint64_t limit = self->_limit;
+    pobj_object_unlock(&self->head);
     int64_t primes = 0;
-    for (uint64_t number = 2, limit = self->limit; number < limit; number++) {
+    for (uint64_t number = 2; number < limit; number++) {
         uint64_t divisor = 2;
         while (divisor * divisor <= number && number % divisor)
             divisor++;
         primes += divisor * divisor > number;
     }
-    self->primes = primes;
+    pobj_object_lock(&self->head);
+    self->_primes = primes;
+    pobj_object_unlock(&self->head);
 }
 
 /* ---- Queues ---- */
@@ -84,7 +73,7 @@ static int queue_init(pobj_object *object)
 {
     queue *self = (queue *)object;
     self->max_workers = 1;
-    if (!store_new_list(object, &self->_waiting) || !store_new_list(object, &self->_finished) ||
+    if (!store_new_list(object, &self->waiting) || !store_new_list(object, &self->finished) ||
         pthread_mutex_init(&self->mutex, NULL) != 0)
         return -1;
     if (pthread_cond_init(&self->job_finished, NULL) == 0)
@@ -118,7 +107,7 @@ static pobj_object *pop(queue *self, pobj_field *field)
 static pobj_object *next_job(queue *self)
 {
     pthread_mutex_lock(&self->mutex);
-    pobj_object *next = pop(self, &self->_waiting);
+    pobj_object *next = pop(self, &self->waiting);
     self->workers -= !next;
     pthread_mutex_unlock(&self->mutex);
     return next;
@@ -132,7 +121,7 @@ static void *work(void *argument)
             run(as_job(current));
             pobj_object *then = pobj_field_exchange(current, &as_job(current)->then, NULL);
             pthread_mutex_lock(&self->mutex);
-            push(self, &self->_finished, current); /* without the memory for it, the job is lost */
+            push(self, &self->finished, current); /* without the memory for it, the job is lost */
             pthread_cond_signal(&self->job_finished);
             pthread_mutex_unlock(&self->mutex);
             pobj_release(current);
@@ -176,7 +165,7 @@ int queue_submit(pobj_object *object, pobj_object *item)
     pthread_mutex_lock(&self->mutex);
     if (self->workers < self->max_workers)
         add_worker(self);
-    int status = self->workers ? push(self, &self->_waiting, item) : POBJ_ERR_MEMORY;
+    int status = self->workers ? push(self, &self->waiting, item) : POBJ_ERR_MEMORY;
     pthread_mutex_unlock(&self->mutex);
     return status;
 }
@@ -194,23 +183,31 @@ pobj_object *queue_take(pobj_object *object, double seconds)
 
     pobj_object *finished;
     pthread_mutex_lock(&self->mutex);
-    for (bool late = false; !(finished = pop(self, &self->_finished)) && !late;)
+    for (bool late = false; !(finished = pop(self, &self->finished)) && !late;)
         late = pthread_cond_timedwait(&self->job_finished, &self->mutex, &end) != 0;
     pthread_mutex_unlock(&self->mutex);
     return finished;
 }
 
-int jobqueue_setup(void)
+const char *jobqueue_setup(void)
 {
-    static const pobj_field_spec job_fields[] = {POBJ_FIELD(job, then), POBJ_FIELDS_END};
-    static const pobj_field_spec queue_fields[] = {POBJ_FIELD(queue, _waiting),
-                                                   POBJ_FIELD(queue, _finished), POBJ_FIELDS_END};
-    job_type = pobj_type_declare(&(pobj_type_spec){
-        .name = "jobqueue.Job", .size = sizeof(job), .fields = job_fields, .init = job_init});
-    queue_type = pobj_type_declare(&(pobj_type_spec){.name = "jobqueue.Queue",
-                                                     .size = sizeof(queue),
-                                                     .fields = queue_fields,
-                                                     .init = queue_init,
-                                                     .destroy = queue_destroy});
-    return job_type && queue_type ? POBJ_OK : POBJ_ERR_MEMORY;
+    const pobj_slot job_slots[] = {
+        POBJ_EDGE(job, then, POBJ_STRONG_EDGE),
+        POBJ_MEMBER(job, _limit, POBJ_UINT32, 0),
+        POBJ_MEMBER(job, _primes, POBJ_INT64, POBJ_READONLY),
+        POBJ_INIT(job_init),
+        POBJ_SLOTS_END,
+    };
+    const pobj_slot queue_slots[] = {
+        POBJ_EDGE(queue, waiting, POBJ_HIDDEN),
+        POBJ_EDGE(queue, finished, POBJ_HIDDEN),
+        POBJ_INIT(queue_init),
+        POBJ_DESTROY(queue_destroy),
+        POBJ_SLOTS_END,
+    };
+    const char *why;
+    if (!(job_type = pobj_type_define("jobqueue.Job", sizeof(job), job_slots, &why)) ||
+        !(queue_type = pobj_type_define("jobqueue.Queue", sizeof(queue), queue_slots, &why)))
+        return why;
+    return NULL;
 }

@@ -1,13 +1,8 @@
 /* Jobs that count primes, and a queue whose threads run them. Include pyobjpreserve.h first.
  * Any thread may call any function. Arguments are borrowed. A status is one of pyobjpreserve's. */
 
-/* Declares the two types. Call it once, before the rest. A status. */
-int jobqueue_setup(void);
-
-/* A status. */
-int job_set_limit(pobj_object *job, uint32_t limit);
-/* How many primes lie below the limit; negative until the job has run. */
-int64_t job_primes(pobj_object *job);
+/* Defines the two types. Call it once, before the rest. NULL, or the cause of a failure. */
+const char *jobqueue_setup(void);
 
 /* A status. */
 int queue_set_workers(pobj_object *queue, int workers);

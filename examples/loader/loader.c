@@ -1,8 +1,8 @@
 /* Threads that gather shuffled rows into batches, a few ahead of the training loop.
  *
  * The workers read the data through views and make tensors over buffers of their own, all without
- * the interpreter. That is why the destructor, which may run on an attached thread, can join them.
- * They own no reference to the loader, so dropping it stops them. */
+ * the interpreter. They own no reference to the loader, so dropping it stops them. The destructor
+ * runs detached, so that Python carries on while it joins them. */
 #include <Python.h>
 #include <pthread.h>
 #include <pyobjpreserve.h>
@@ -146,17 +146,6 @@ static void loader_destroy(pobj_object *object)
 
 /* ---- Python ---- */
 
-/* Owned, or NULL with TypeError. */
-static loader *unwrap_loader(PyObject *wrapper)
-{
-    pobj_object *object = pobj_unwrap(wrapper);
-    if (!object || pobj_type_of(object) == loader_type)
-        return (loader *)object;
-    pobj_release(object);
-    PyErr_Format(PyExc_TypeError, "expected a Loader, not %T", wrapper);
-    return NULL;
-}
-
 /* False with an exception. Either way, release view->storage. */
 static bool read_view(PyObject *wrapper, pobj_tensor_view *view, int dtype, int ndim,
                       const char *expected)
@@ -200,14 +189,13 @@ static const char *begin(loader *self, const pobj_tensor_view views[2], int64_t 
     return problem;
 }
 
-static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *start(PyObject *wrapper, PyObject *args)
 {
-    PyObject *wrapper, *features, *labels;
+    PyObject *features, *labels;
     long long batch_size;
     unsigned long long seed;
     int threads;
-    if (!PyArg_ParseTuple(args, "OOOLKi", &wrapper, &features, &labels, &batch_size, &seed,
-                          &threads))
+    if (!PyArg_ParseTuple(args, "OOLKi", &features, &labels, &batch_size, &seed, &threads))
         return NULL;
     if (batch_size < 1 || threads < 1 || threads > MAX_THREADS)
         return PyErr_Format(PyExc_ValueError, "a Loader needs batch_size >= 1 and 1 to %d threads",
@@ -215,7 +203,7 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args)
     pobj_tensor_view views[2] = {0};
     int64_t *order = NULL;
     const char *problem;
-    loader *self = unwrap_loader(wrapper);
+    loader *self = (loader *)pobj_borrow_as(wrapper, loader_type);
     if (self &&
         read_view(features, &views[0], POBJ_FLOAT32, 2, "features must be a float32 matrix") &&
         read_view(labels, &views[1], POBJ_INT64, 1, "labels must be an int64 vector")) {
@@ -226,7 +214,6 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args)
         else if ((problem = begin(self, views, order, batch_size, threads)))
             PyErr_SetString(PyExc_RuntimeError, problem);
     }
-    pobj_release((pobj_object *)self);
     if (!PyErr_Occurred())
         Py_RETURN_NONE;
     pobj_release(views[0].storage);
@@ -235,9 +222,9 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args)
     return NULL;
 }
 
-static PyObject *next_batch(PyObject *Py_UNUSED(module), PyObject *wrapper)
+static PyObject *next_batch(PyObject *wrapper, PyObject *Py_UNUSED(ignored))
 {
-    loader *self = unwrap_loader(wrapper);
+    loader *self = (loader *)pobj_borrow_as(wrapper, loader_type);
     if (!self)
         return NULL;
     batch next;
@@ -255,28 +242,32 @@ static PyObject *next_batch(PyObject *Py_UNUSED(module), PyObject *wrapper)
     Py_XDECREF(labels);
     pobj_release(next.features);
     pobj_release(next.labels);
-    pobj_release(&self->head);
     return pair;
 }
+
+static PyMethodDef methods[] = {
+    {"_start", start, METH_VARARGS, NULL},
+    {"__next__", next_batch, METH_NOARGS, NULL},
+    {0},
+};
 
 static int exec_module(PyObject *Py_UNUSED(module))
 {
     if (pobj_import() < 0)
         return -1;
-    loader_type = pobj_type_declare(&(pobj_type_spec){.name = "loader.Loader",
-                                                      .size = sizeof(loader),
-                                                      .init = loader_init,
-                                                      .destroy = loader_destroy});
+    const pobj_slot loader_slots[] = {
+        POBJ_INIT(loader_init),
+        POBJ_DESTROY(loader_destroy),
+        POBJ_OPTIONS(POBJ_DESTROY_DETACHED),
+        POBJ_METHODS(methods),
+        POBJ_SLOTS_END,
+    };
+    const char *why;
+    loader_type = pobj_type_define("loader.Loader", sizeof(loader), loader_slots, &why);
     if (!loader_type)
-        PyErr_SetString(PyExc_ImportError, "could not declare the native type loader.Loader");
+        PyErr_SetString(PyExc_ImportError, why);
     return loader_type ? 0 : -1;
 }
-
-static PyMethodDef functions[] = {
-    {"start", start, METH_VARARGS, NULL},
-    {"next_batch", next_batch, METH_O, NULL},
-    {0},
-};
 
 static PyModuleDef_Slot slots[] = {
     {Py_mod_exec, exec_module},
@@ -287,7 +278,6 @@ static PyModuleDef_Slot slots[] = {
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "loader._loader",
-    .m_methods = functions,
     .m_slots = slots,
 };
 

@@ -81,6 +81,8 @@ def test_misuse():
     with pytest.raises(TypeError, match="Object, not int"):
         Queue().submit(3)
     with pytest.raises(OverflowError):
+        Job(2**32)
+    with pytest.raises(ValueError, match="negative"):
         Job(-1)
     with pytest.raises(ValueError, match="at least one"):
         Queue(0)

@@ -6,24 +6,27 @@ import time
 import pyobjpreserve as po
 from pyobjpreserve.ffi import borrow_cdata, from_cdata, to_cdata
 
-from ._jobqueue import lib
+from ._jobqueue import ffi, lib
 
 __all__ = ["Job", "Queue"]
 
-if lib.jobqueue_setup() != lib.POBJ_OK:
-    raise ImportError("could not declare jobqueue's native types")
+if why := lib.jobqueue_setup():
+    raise ImportError(ffi.string(why).decode())
 
 
 class Job(po.Object, native="jobqueue.Job"):
     """Counts the primes below ``limit``. A job stored in ``then`` is taken out and run next."""
 
+    _limit: int
+    _primes: int
+
     def __init__(self, limit: int) -> None:
-        lib.job_set_limit(borrow_cdata(self), limit)
+        self._limit = limit
 
     @property
     def primes(self) -> int | None:
         """The count, or None until the job has run."""
-        count: int = lib.job_primes(borrow_cdata(self))
+        count = self._primes
         return None if count < 0 else count
 
 

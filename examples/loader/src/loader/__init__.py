@@ -5,7 +5,7 @@ from typing import Self
 import pyobjpreserve as po
 import pyobjpreserve.tensor as pt
 
-from . import _loader
+from . import _loader as _loader  # defines the native type, with _start and __next__
 
 __all__ = ["Loader"]
 
@@ -26,10 +26,7 @@ class Loader(po.Object, native="loader.Loader"):
         seed: int = 0,
         threads: int = 2,
     ) -> None:
-        _loader.start(self, features, labels, batch_size, seed, threads)
+        self._start(features, labels, batch_size, seed, threads)
 
     def __iter__(self) -> Self:
         return self
-
-    def __next__(self) -> tuple[pt.Tensor, pt.Tensor]:
-        return _loader.next_batch(self)
