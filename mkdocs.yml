@@ -44,6 +44,7 @@ plugins:
           paths: [.]
           options:
             extensions: [website/docstrings.py]
+            allow_inspection: false # read the stubs: a checkout has extensions for several Pythons
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
             filters: ["!^_"]

@@ -6,12 +6,10 @@ The ops are made from a table, and the extensions' stubs have no docstrings.
 import importlib
 import inspect
 import re
-from pathlib import Path
 from typing import Any
 
 import griffe
 
-PACKAGE = Path(__file__).resolve().parent.parent / "pyobjpreserve"
 EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.M)
 
 
@@ -44,19 +42,11 @@ def complete(found: Any, value: object) -> None:
         found.docstring = griffe.Docstring(text, parent=found, parser="google")
 
 
-def take_constructors(module: griffe.Module, stub: Path) -> None:
-    """Only the stub knows the parameters of a C type."""
-    declared = griffe.visit(module.name, stub, stub.read_text(encoding="utf-8"))
-    for name, cls in declared.classes.items():
-        module[name].members.pop("__init__", None)
-        if constructor := cls.members.get("__init__") or cls.members.get("__new__"):
-            module[name].set_member("__init__", constructor)
-
-
 class Imported(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
-        for stub in "_runtime", "tensor._native":
-            take_constructors(pkg[stub], PACKAGE.joinpath(*stub.split(".")).with_suffix(".pyi"))
+        for cls in pkg["_runtime"].classes.values():
+            if "__new__" in cls.members:  # a class is shown with the parameters of its __init__
+                cls.set_member("__init__", cls["__new__"])
         public = [m for name, m in pkg.modules.items() if not (name.startswith("_") or m.is_alias)]
         for module in pkg, *public:
             real = importlib.import_module(module.path)

@@ -160,7 +160,7 @@ static PyMethodDef handle_methods[] = {
      "find($type, /, pointer)\n--\n\n" FIND_DOC},
     {"of", AS_METHOD(of_method), METH_FASTCALL | METH_KEYWORDS | METH_CLASS,
      "of($type, /, pointer, owner=None, *, steal=False)\n--\n\n"
-     "Find the handle, or create it without calling __init__. None for NULL.\n\n"
+     "Find the handle, or create it without calling `__init__`. None for NULL.\n\n"
      "In a class with retain=, a new handle takes a reference of its own. With steal=True the\n"
      "caller gives one instead, which is dropped if the handle exists."},
     {"borrow", AS_METHOD(borrow_method), METH_FASTCALL | METH_KEYWORDS,
