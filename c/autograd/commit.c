@@ -168,10 +168,12 @@ PyObject *node_commit_plain(PyObject *self, PyObject *result)
     graph_node *node = &layer->node;
     output only = {.tensor = as_tensor(result), .input = -1};
     bool plain = is_fresh(node, only.tensor), recording = false;
-    for (uint32_t i = 0; plain && i < node->input_count; i++) {
+    pobj_object_lock((pobj_object *)node); /* the collector's mirror marks the edges under it */
+    for (uint32_t i = 0; i < node->input_count; i++)
         recording |= pobj_edge_target(node->inputs[i].target) != NULL;
+    pobj_object_unlock((pobj_object *)node);
+    for (uint32_t i = 0; plain && i < node->input_count; i++)
         plain = layer->given[i].storage ? !was_written(&layer->given[i]) : !has_history(layer, i);
-    }
     if (plain && recording) {
         if (set_outputs(node, &only, 1) < 0)
             return NULL;

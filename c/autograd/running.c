@@ -5,7 +5,8 @@
  * warns. The list is in shards, so that threads which run layers do not write to one place.
  *
  * An entry borrows from its call. Its thread removes it, and a reader takes references, under the
- * shard's mutex. No Python code runs there, so os.fork() never finds one held. */
+ * shard's spin lock. No thread detaches with it, so neither os.fork() nor the exit finds one held.
+ * A PyMutex can be handed to a waiter that never runs again. */
 #include "graph.h"
 
 enum { SHARDS = 64, FEW = 8 };
@@ -16,34 +17,45 @@ typedef struct {
 } call;
 
 static struct shard {
-    _Alignas(128) PyMutex mutex;
+    _Alignas(128) _Atomic bool is_locked;
     call *calls;
     size_t count, capacity;
 } shards[SHARDS];
 
 static struct shard *own_shard(void) { return &shards[PyThreadState_Get()->id % SHARDS]; }
 
+static void lock(struct shard *shard)
+{
+    while (atomic_exchange(&shard->is_locked, true)) {
+    }
+}
+
+static void unlock(struct shard *shard)
+{
+    atomic_store_explicit(&shard->is_locked, false, memory_order_release); /* pairs with lock() */
+}
+
 static bool enlist(struct shard *shard, call entry)
 {
-    PyMutex_Lock(&shard->mutex);
+    lock(shard);
     bool room =
         pobj_reserve((void **)&shard->calls, &shard->capacity, shard->count, 1, sizeof entry);
     if (room)
         shard->calls[shard->count++] = entry;
-    PyMutex_Unlock(&shard->mutex);
+    unlock(shard);
     return room;
 }
 
 static void unlist(struct shard *shard, uint64_t serial)
 {
-    PyMutex_Lock(&shard->mutex);
+    lock(shard);
     for (size_t i = shard->count; i--;) {
         if (shard->calls[i].began.serial == serial) {
             shard->calls[i] = shard->calls[--shard->count];
             break;
         }
     }
-    PyMutex_Unlock(&shard->mutex);
+    unlock(shard);
 }
 
 PyObject *call_layer(PyObject *layer, bool forward, PyObject *function, PyObject *context,
@@ -88,12 +100,12 @@ static int report_calls(struct shard *shard, PyObject *list)
 {
     for (size_t i = SIZE_MAX; i;) {
         call entry = {0};
-        PyMutex_Lock(&shard->mutex);
+        lock(shard);
         if ((i = i < shard->count ? i : shard->count)) {
             entry = shard->calls[--i];
             Py_INCREF(entry.context), Py_INCREF(entry.args), Py_INCREF(entry.kwargs);
         }
-        PyMutex_Unlock(&shard->mutex);
+        unlock(shard);
         if (!entry.context)
             break;
         PyObject *item = Py_BuildValue("NNNN", entry.context, entry.args, entry.kwargs,

@@ -74,6 +74,7 @@ static int pass_argument(call *self, int index, const parameter *rule, int posit
             return refuse_argument(self, position, used);
         self->consumed |= (uint32_t)(rule->role == ROLE_CONSUMED) << self->use_count;
         self->kept_handles |= (uint32_t)(rule->role == ROLE_KEPT) << self->use_count;
+        self->released |= (uint32_t)(rule->role == ROLE_RELEASED) << self->use_count;
         self->positions[self->use_count] = (uint8_t)position;
         self->used[self->use_count++] = used;
     }
@@ -167,7 +168,8 @@ static int take_locks_and_uses(call *self)
             return status;
     }
     for (size_t i = 0; i < self->use_count; i++, self->frame.used_count++) {
-        if (!begin_use(self->used[i]))
+        if (!begin_use(self->used[i]) &&
+            !((self->released >> i & 1) && begin_late_use(self->used[i])))
             return refuse_argument(self, self->positions[i], self->used[i]);
         /* Relaxed: it is only ever shown to a person. */
         atomic_store_explicit(&self->used[i]->last_call, self->declared->name,

@@ -7,7 +7,7 @@
 enum { MOST_ARGUMENTS = 32 };
 
 /* bind/_declaration.py numbers these in the same way. */
-typedef enum { ROLE_VALUE, ROLE_CONSUMED, ROLE_KEPT, ROLE_OUT, ROLE_ABOVE } role;
+typedef enum { ROLE_VALUE, ROLE_CONSUMED, ROLE_KEPT, ROLE_RELEASED, ROLE_OUT, ROLE_ABOVE } role;
 typedef enum {
     RESULT_PLAIN,
     RESULT_CALL,
@@ -66,7 +66,7 @@ typedef struct {
     PyObject *kept;         /* the store of its keeper */
     uintptr_t part_address; /* of the handle for which an owner does the keeping, or zero */
     /* Sets of indexes: into values, and into used. */
-    uint32_t owned_values, consumed, kept_handles;
+    uint32_t owned_values, consumed, kept_handles, released;
     size_t use_count, root_count;
     frame frame;
     PyObject *spare, *values[MOST_ARGUMENTS]; /* the callee may use the slot before them */

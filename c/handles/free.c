@@ -18,6 +18,15 @@ bool begin_use(handle *self)
     return false;
 }
 
+bool begin_late_use(handle *self)
+{
+    uint64_t state = atomic_load(&self->state);
+    while (!(state & (HANDLE_DUE | HANDLE_CONSUMED)))
+        if (atomic_compare_exchange_weak(&self->state, &state, state + HANDLE_USE))
+            return true;
+    return false;
+}
+
 void end_use(handle *self, closing *how)
 {
     POBJ_ASSERT(POBJ_PEEK(self->state) >= HANDLE_USE);
@@ -135,10 +144,14 @@ static bool claim(handle *self, wrapper_list *next)
             find_waiting(&self->head, next); /* those that it both owns and keeps */
         return false;
     }
-    uint64_t before = atomic_fetch_or(&self->state, HANDLE_DUE);
-    if ((before & (HANDLE_DUE | HANDLE_HELD_OFF)) == HANDLE_HELD_OFF)
+    uint64_t state = atomic_load(&self->state);
+    do
+        if (!is_idle(state))
+            return false;
+    while (!atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_DUE));
+    if (state & HANDLE_HELD_OFF)
         atomic_fetch_sub(&handles_held_off, 1);
-    return !(before & HANDLE_DUE);
+    return true;
 }
 
 static bool is_left_to_creator(handle *self, thread *me)

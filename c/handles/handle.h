@@ -19,7 +19,8 @@ enum {
     HANDLE_ASKED = 1 << 5,    /* an owner has called its close method */
     HANDLE_HELD_OFF = 1 << 6, /* it is counted in handles_held_off */
     HANDLE_WAS_IDLE = 1 << 7, /* the handles that waited for that have been told */
-    HANDLE_USE = 1 << 8,
+    HANDLE_CONSUMED = 1 << 8, /* a call has closed it in order to consume it */
+    HANDLE_USE = 1 << 9,
 };
 
 /* The items of a class's __handle__ tuple: see _handles/_handle.py. */
@@ -316,6 +317,8 @@ typedef struct {
 
 /* Adds a use, unless the handle is not open. */
 bool begin_use(handle *self);
+/* Adds a use to a closed handle whose free is being held off, so that a call can let it go. */
+bool begin_late_use(handle *self);
 /* May run `free`, and those that have waited for it. */
 void end_use(handle *self, closing *how);
 /* Frees the handle if nothing holds that off any more. */

@@ -178,8 +178,8 @@ bool begin_consuming(handle *self, thread *me)
     do
         if ((state & HANDLE_CLOSED) || state / HANDLE_USE != 2)
             return false;
-    while (
-        !atomic_compare_exchange_weak(&self->state, &state, (state | HANDLE_CLOSED) - HANDLE_USE));
+    while (!atomic_compare_exchange_weak(&self->state, &state,
+                                         (state | HANDLE_CLOSED | HANDLE_CONSUMED) - HANDLE_USE));
     atomic_store(&self->closed_epoch, atomic_load(&pobj_fork_epoch));
     /* Without the lock, a child may have joined since the last look. No more can now. */
     if (atomic_load(&self->owned_count)) {

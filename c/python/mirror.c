@@ -48,6 +48,8 @@ static _Atomic unsigned changes; /* odd while POBJ_PROXIED and its reference may
 static pobj_lock complete_lock;
 static bool complete; /* under complete_lock: other threads may read `current` */
 
+static _Atomic bool has_forked;
+
 static PyTypeObject Proxy_Type;
 
 static bool is_proxy(PyObject *face) { return Py_IS_TYPE(face, &Proxy_Type); }
@@ -200,7 +202,8 @@ static bool count_edges(pobj_object *object, bool held)
     if (!RESERVE(current.runs, current.run_capacity, current.run_count))
         return false;
     pobj_lock_take(&object->lock);
-    if (held || (atomic_load(&object->word) & POBJ_WRAPPED))
+    if (held || ((atomic_load(&object->word) & POBJ_WRAPPED) &&
+                 !refcount_is_frozen(atomic_load(&object->wrapper))))
         pobj_visit(object, count_edge, NULL);
     pobj_lock_drop(&object->lock);
     if (current.edge_count > first) {
@@ -216,13 +219,14 @@ static bool count_edges(pobj_object *object, bool held)
     return !out_of_memory;
 }
 
-/* A frozen wrapper is passed over without a write, so that a forked child goes on sharing it. */
+/* Once two processes share the heap, a frozen wrapper is passed over without even a write to its
+ * lock. It may then be dying, but either answer is safe. */
 static bool see_root(pobj_object *object)
 {
     POBJ_PAUSE("mirror: found an object");
     if (!(atomic_load(&object->word) & POBJ_WRAPPED) ||
         (atomic_load(&object->flags) & POBJ_PROXIED) ||
-        refcount_is_frozen(atomic_load(&object->wrapper)))
+        (atomic_load(&has_forked) && refcount_is_frozen(atomic_load(&object->wrapper))))
         return true;
     return count_edges(object, false);
 }
@@ -407,12 +411,14 @@ uint64_t mirror_free_word(pobj_object *object)
     }
 }
 
+static void before_fork(void) { atomic_store(&has_forked, true); }
+
 /* A change that another thread had begun never ends. */
 static void after_fork_in_child(void) { atomic_fetch_and(&changes, ~1u); }
 
 int mirror_setup(void)
 {
-    if (pobj_on_fork(NULL, NULL, after_fork_in_child) != 0) {
+    if (pobj_on_fork(before_fork, NULL, after_fork_in_child) != 0) {
         PyErr_NoMemory();
         return -1;
     }

@@ -7,7 +7,12 @@
  * Any attached threads race here. The variables are estimates, and a lost update costs one nap. */
 #include "interpreter.h"
 
-enum { OBJECTS_BETWEEN_NAPS = 128, NAP_MICROSECONDS = 100, RELEASES_PER_OBJECT = 2 };
+enum {
+    OBJECTS_BETWEEN_NAPS = 128,
+    NAP_MICROSECONDS = 100,
+    RELEASES_PER_OBJECT = 2,
+    MUCH_BACKLOG = 5000
+};
 #define OVERDUE_SECONDS 0.01 /* of an unbroken backlog */
 #define STALLED_SECONDS 0.02 /* in which no deferred release began */
 
@@ -55,6 +60,8 @@ POBJ_COLD void slow_down(void)
     uintptr_t collector = atomic_load(&outrun_collector);
     if (collector && collector != pobj_thread_id() && ++made % OBJECTS_BETWEEN_NAPS == 0)
         nap(NAP_MICROSECONDS);
-    if (atomic_load(&pobj_backlog) && pobj_backlog_age() > OVERDUE_SECONDS && gate_is_open())
+    size_t backlog = atomic_load(&pobj_backlog);
+    if (backlog && (backlog > MUCH_BACKLOG || pobj_backlog_age() > OVERDUE_SECONDS) &&
+        gate_is_open())
         wait_for_releases();
 }

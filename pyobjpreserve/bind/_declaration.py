@@ -13,9 +13,9 @@ from .._handles._kept import Kept
 from ._roles import Above, Argument, Out, Result, is_handle_class
 
 MOST_ARGUMENTS = 32
-VALUE, CONSUMED, KEPT, OUT, ABOVE = range(5)
+VALUE, CONSUMED, KEPT, RELEASED, OUT, ABOVE = range(6)
 PLAIN, CALL, NEW, PART, RETAINED, SELF = range(6)
-_ROLES = {"used": VALUE, "released": VALUE, "consumed": CONSUMED, "kept": KEPT}
+_ROLES = {"used": VALUE, "released": RELEASED, "consumed": CONSUMED, "kept": KEPT}
 _RESULTS = {"new": NEW, "part": PART, "retained": RETAINED}
 
 type Role = Argument | Out | Above

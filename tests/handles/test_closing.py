@@ -254,6 +254,7 @@ def test_an_owner_calls_each_close_method_while_it_is_still_open():
     child = Flushing(5, Thing(6))
     child.owner.close()
     assert freed[-2:] == [5, 6]
+    freed.clear()
 
 
 def test_close_raises_what_the_frees_raised_after_running_them_all():
@@ -319,6 +320,7 @@ def test_a_free_that_closes_its_owner_does_not_wait_for_its_own_thread():
     children = Thing(2, root := Thing(1)), Thing(3, root)
     root.close()
     assert sorted(freed) == [1, 2, 3] and children[0].closed
+    root = None  # 3.13t never frees the class, whose free refers to it
 
 
 @collects

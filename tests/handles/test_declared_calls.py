@@ -51,6 +51,7 @@ def test_a_failed_check_frees_the_new_pointer(c):
         with pytest.raises(OSError):
             parent.child(status)
     parent.finish(0)  # the library would count a child that was left
+    seen.clear()
 
 
 def test_null_is_none_or_for_a_constructor_an_error(c):
@@ -429,6 +430,7 @@ def test_a_result_is_freed_before_an_owner_that_was_closed_while_its_source_was_
     with pytest.raises(ValueError, match="that was to own the result is closed"):
         Thing(2, root := Thing(1)).next()
     assert freed == [3, 1]
+    root = None  # 3.13t never frees the class, whose method refers to it
 
 
 def test_a_refusal_to_consume_closes_nothing(one):
@@ -478,3 +480,14 @@ def test_a_function_can_refuse_to_be_called_inside_a_call_on_its_handle(one):
     assert use(node) == one.Node(node).call(one.callback(lambda _: use(node))) == 7
     with pytest.raises(RuntimeError, match="inside another call on this Node"):
         node.call(one.callback(bind.callback(error=0)(lambda _: use(node))))
+
+
+def test_a_kept_handle_that_is_closed_can_still_be_released(one):
+    node, item = one.Node(None), one.Node(None)
+    node.hold(item)
+    serial = item.serial
+    item.close()
+    node.let_go(item)
+    assert one.lib.freed_at(serial)
+    with pytest.raises(ValueError, match="argument 2: this Node is closed"):
+        node.let_go(item)

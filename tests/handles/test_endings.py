@@ -162,6 +162,8 @@ def test_g13_free_has_all_that_it_needs(run, tmp_path, way, ending):
     end = ["EXPLICIT = False", AT_EXIT[ending]] if at_exit else [ENDINGS[ending], "log.close()"]
     words = run(PROGRAM, *end, "say('end')", arguments=[way]).split()
     words = [word for word in words if word != "end" or not at_exit]
+    if "daemon" in ending and sys.version_info < (3, 14) and "finalizer" not in words:
+        words.append("finalizer")  # 3.13t then never frees a class, nor finalizes its globals
     assert sorted(words) == sorted(NEEDS | {"atexit" if at_exit else "end"})
     assert at_exit or words[-1] == "end"
     assert (tmp_path / "log").read_text() == "flushed"

@@ -198,7 +198,8 @@ def test_its_free_runs_on_that_thread_at_the_next_call_or_at_its_end(one):
         for expected in 1, 2:
             barrier.wait()
             barrier.wait()
-            assert len(freed_on) == expected - 1
+            # Without prompt freeing, CPython itself sends the drop here.
+            assert len(freed_on) == expected - 1 or not po._runtime.prompt_free
             if expected == 1:
                 one.Node(None).use()
         return me()
@@ -242,6 +243,7 @@ def test_such_a_free_may_itself_make_the_first_call_and_then_keeps_the_lock():
 
     with contextlib.ExitStack() as stack:
         Plain(2, root := Plain(1)).close()
+    root = None  # 3.13t never frees the class, whose free refers to it
 
 
 PROGRAM = """
