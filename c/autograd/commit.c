@@ -62,7 +62,7 @@ static int set_outputs(graph_node *node, const output *outputs, uint32_t count)
 
 static bool has_history(const layer_node *layer, uint32_t input)
 {
-    return pobj_type_of(pobj_edge_target(layer->node.inputs[input].target)) == node_type;
+    return pobj_type_of(target_of_input(&layer->node.inputs[input])) == node_type;
 }
 
 /* A write in forward to an input that has a history leaves that history behind. */
@@ -168,12 +168,10 @@ PyObject *node_commit_plain(PyObject *self, PyObject *result)
     graph_node *node = &layer->node;
     output only = {.tensor = as_tensor(result), .input = -1};
     bool plain = is_fresh(node, only.tensor), recording = false;
-    pobj_object_lock((pobj_object *)node); /* the collector's mirror marks the edges under it */
-    for (uint32_t i = 0; i < node->input_count; i++)
-        recording |= pobj_edge_target(node->inputs[i].target) != NULL;
-    pobj_object_unlock((pobj_object *)node);
-    for (uint32_t i = 0; plain && i < node->input_count; i++)
+    for (uint32_t i = 0; plain && i < node->input_count; i++) {
+        recording |= target_of_input(&node->inputs[i]) != NULL;
         plain = layer->given[i].storage ? !was_written(&layer->given[i]) : !has_history(layer, i);
+    }
     if (plain && recording) {
         if (set_outputs(node, &only, 1) < 0)
             return NULL;

@@ -87,9 +87,16 @@ static inline pobj_geometry *output_geometry(const graph_node *node, size_t inde
     return (pobj_geometry *)(node->outputs + index * pobj_geometry_size(node->output_room));
 }
 
+/* The target never changes, so it needs no lock. But the collector's mirror marks the edge. */
+static inline pobj_object *target_of_input(const input_edge *edge)
+{
+    return pobj_edge_target((pobj_field){
+        atomic_load_explicit((_Atomic uintptr_t *)&edge->target, memory_order_relaxed)});
+}
+
 static inline origin origin_of_input(const input_edge *edge)
 {
-    return (origin){pobj_edge_target(edge->target), edge->index};
+    return (origin){target_of_input(edge), edge->index};
 }
 
 /* Before running a node: -1 with the error about retain_graph if its saved tensors are gone. */

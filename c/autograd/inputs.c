@@ -112,7 +112,7 @@ PyObject *node_fits(PyObject *self, PyObject *args)
     graph_node *node = PyArg_ParseTuple(args, "IO", &input, &value) ? node_of(self) : NULL;
     if (!node)
         return NULL;
-    if (input >= input_count_of(node) || !pobj_edge_target(node->inputs[input].target))
+    if (input >= input_count_of(node) || !target_of_input(&node->inputs[input]))
         return PyErr_Format(PyExc_IndexError, "input %u needs no gradient", input);
     int fits = gradient_fits(value, origin_of_input(&node->inputs[input]));
     return fits < 0 ? NULL : PyBool_FromLong(fits);

@@ -95,7 +95,7 @@ static bool discover(plan *graph, uint64_t first)
                           node->input_count, sizeof *graph->edges))
             return false;
         for (uint32_t j = 0; j < node->input_count; j++) {
-            pobj_object *target = pobj_edge_target(node->inputs[j].target);
+            pobj_object *target = target_of_input(&node->inputs[j]);
             if (first && pobj_type_of(target) == node_type &&
                 serial_follows(first, ((graph_node *)target)->made.serial))
                 target = NULL;

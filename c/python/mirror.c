@@ -191,8 +191,10 @@ static void count_edge(pobj_field *edge, const char *Py_UNUSED(label), int64_t P
         Py_INCREF(item->face); /* the edge keeps the pin */
     item->edges_in++;
     current.edges[current.edge_count++] = child->mirror_index;
+    /* Atomic, for the types that read an edge which never changes without their lock. */
     if (!(edge->private_ & POBJ_COUNTED_EDGE))
-        edge->private_ |= POBJ_COUNTED_EDGE;
+        atomic_store_explicit((_Atomic uintptr_t *)&edge->private_,
+                              edge->private_ | POBJ_COUNTED_EDGE, memory_order_relaxed);
 }
 
 /* Unless we hold the object, only its wrapper's reference keeps destruction from emptying it. */

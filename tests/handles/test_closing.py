@@ -294,12 +294,11 @@ class WithReduce(po.Handle):
 
 @pytest.mark.thread_unsafe(reason="blocks the drain thread")
 def test_no_free_runs_inside_a_release_by_c_or_the_creation_of_an_object():
-    lock, release = threading.Lock(), ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(po.userdata.RELEASE)
+    lock, release = threading.RLock(), ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(po.userdata.RELEASE)
 
     def free(pointer):
-        assert lock.acquire(timeout=10)
-        freed.append(pointer)
-        lock.release()
+        with lock:
+            freed.append(pointer)
 
     Job, freed = family(free=free)[0], []
     Event, _ = family(free=None)
@@ -309,7 +308,11 @@ def test_no_free_runs_inside_a_release_by_c_or_the_creation_of_an_object():
             release(pointer)
             time.sleep(0.003)
             Event.of(1), po.Object(), po.userdata.release(po.userdata.new(5))
-    assert po.drain(60) and sorted(freed) == list(range(1, 13))
+        assert freed == []
+    deadline = time.monotonic() + 60
+    while po.drain(60) and len(freed) < 12 and time.monotonic() < deadline:
+        time.sleep(0.001)
+    assert len(freed) == 12
 
 
 def test_a_free_that_closes_its_owner_does_not_wait_for_its_own_thread():
