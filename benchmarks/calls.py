@@ -55,15 +55,17 @@ def _calls_under(lock: threading.RLock, block: Any) -> Callable[[], None]:
 
 def _rows(way: str, effort: Effort) -> Iterator[Row]:
     Declared, ByHand = _classes(way)
-    for work, code, peer in [
-        ("A declared method", "block.get()", "unsafe"),
-        ("A constructor and drop", "cls()", "__del__" if way == "ctypes" else "ffi.gc"),
-    ]:
-        sides = {
-            name: statement(code, effort, cls=cls, block=cls())
-            for name, cls in (("ours", Declared), (peer, ByHand))
-        }
-        yield from compare(f"{work}, {way}", sides, effort, **{peer: 1.0})
+    sides = {
+        name: statement("block.get()", effort, block=cls())
+        for name, cls in (("ours", Declared), ("unsafe", ByHand))
+    }
+    yield from compare(f"A declared method, {way}", sides, effort, unsafe=1.0)
+
+    classes = {"ours": Declared, "__del__" if way == "ctypes" else "ffi.gc": ByHand}
+    if way == "ctypes" and "cffi ABI" in WAYS:  # which calls through libffi, as ctypes does
+        classes["ffi.gc"] = _classes("cffi ABI")[1]
+    sides = {name: statement("cls()", effort, cls=cls) for name, cls in classes.items()}
+    yield from compare(f"A constructor and drop, {way}", sides, effort, **{"ffi.gc": 1.0})
 
     yield two_threads(f"separate trees, {way}", lambda: _calls(Declared()), effort, 1.8)
     yield two_threads(f"unsafe calls, {way}", lambda: _calls(ByHand()), effort, None)

@@ -12,7 +12,7 @@ from .measure import Effort, Row, compare, statement
 WORK = {
     "x * y, 16 floats, recorded": ("x * w", "x * w", 0.6),
     "Apply a layer that saves x, gives x * x": ("layer.apply(x)", "x * x", 0.6),
-    "The same, with backward": ("side.round_trip()", "side.round_trip()", 0.2),
+    "The same, with backward": ("side.round_trip()", "side.round_trip()", 0.3),
     "50 x tanh(y * w), with backward": ("side.chain()", "side.chain()", 0.5),
     "Three 64x64 tanh layers, with backward": ("side.mlp()", "side.mlp()", 0.6),
 }

@@ -249,20 +249,12 @@ static POBJ_APART int check_self(const Function *declared, PyObject *self)
                                                   : 0;
 }
 
-POBJ_HOT PyObject *call_declared(PyObject *function, PyObject *const *args, size_t flagged_count,
-                                 PyObject *names)
+POBJ_HOT POBJ_APART PyObject *run_call(Function *declared, PyObject *blank, PyObject *const *args,
+                                       Py_ssize_t count)
 {
-    Function *declared = (Function *)function;
-    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
     call self; /* its arrays are left as they are */
     memset(&self, 0, offsetof(call, spare));
-    if (names && PyTuple_GET_SIZE(names))
-        return PyErr_Format(PyExc_TypeError, "%s() takes no keyword arguments", declared->caller);
-    if (declared->constructs) {
-        if (check_self(declared, self.self = count ? *args : NULL) < 0)
-            return NULL;
-        args++, count--;
-    }
+    self.self = blank;
     if (count < declared->fewest || count > declared->most)
         return refuse_count(declared, count);
     thread *me = self.me = this_thread();
@@ -287,4 +279,18 @@ POBJ_HOT PyObject *call_declared(PyObject *function, PyObject *const *args, size
         PyErr_SetRaisedException(self.frame.error);
     }
     return result;
+}
+
+PyObject *call_declared(PyObject *function, PyObject *const *args, size_t flagged_count,
+                        PyObject *names)
+{
+    Function *declared = (Function *)function;
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    if (names && PyTuple_GET_SIZE(names))
+        return PyErr_Format(PyExc_TypeError, "%s() takes no keyword arguments", declared->caller);
+    if (!declared->constructs)
+        return run_call(declared, NULL, args, count);
+    return check_self(declared, count ? *args : NULL) < 0
+               ? NULL
+               : run_call(declared, *args, args + 1, count - 1);
 }

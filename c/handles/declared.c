@@ -32,6 +32,7 @@ static int unpack(Function *self, PyObject *description)
                               optional, &each->null))
             return -1;
         self->needs_more |= each->role >= ROLE_OUT;
+        self->reads_new |= each->role == ROLE_CONSUMED;
     }
     for (int i = 0; i < self->output_count; i++) {
         output *each = &self->outputs[i];
@@ -43,6 +44,7 @@ static int unpack(Function *self, PyObject *description)
         self->needs_more |= each->owner && each->owner != Py_Ellipsis;
     }
     self->needs_more |= !self->is_reentrant;
+    self->reads_new |= self->check || self->keep || self->output_count > 1;
     self->is_plain = !self->check && !self->let_go && self->outputs[0].cell < 0 &&
                      self->outputs[0].kind == RESULT_PLAIN;
     /* Interned for good, so that a handle can remember its last call without a count. */
@@ -67,6 +69,47 @@ static PyObject *declare(PyObject *Py_UNUSED(module), PyObject *description)
 }
 
 PyMethodDef declared_functions[] = {{"declare", declare, METH_VARARGS, NULL}, {0}};
+
+static PyObject *init_name;
+
+/* A new reference to the class's __init__, if that is all there is to calling it. */
+static Function *sole_constructor(PyTypeObject *cls)
+{
+    Function *init = (Function *)_PyType_LookupRef(cls, init_name);
+    if (init && Py_IS_TYPE(init, &Function_Type) && init->constructs &&
+        cls->tp_new == Wrapper_Type.tp_new &&
+        (cls == init->constructs || PyType_IsSubtype(cls, init->constructs)))
+        return init;
+    Py_XDECREF(init);
+    return NULL;
+}
+
+static PyObject *construct(PyObject *cls, PyObject *const *args, size_t count, PyObject *names)
+{
+    Function *init = names ? NULL : sole_constructor((PyTypeObject *)cls);
+    if (!init)
+        return call_as_usual(cls, args, PyVectorcall_NARGS(count), names);
+    PyObject *self = wrapper_create((PyTypeObject *)cls), *done = NULL;
+    if (self && !is_handle(self))
+        PyErr_Format(PyExc_TypeError, "%s() must be called on a Handle", init->caller);
+    else if (self)
+        done = run_call(init, self, args, PyVectorcall_NARGS(count));
+    Py_DECREF(init);
+    if (!done)
+        Py_CLEAR(self);
+    Py_XDECREF(done);
+    return self;
+}
+
+void shorten_construction(PyTypeObject *cls)
+{
+    Function *init = Py_IS_TYPE(cls, &PyType_Type) ? sole_constructor(cls) : NULL;
+    if (init)
+        cls->tp_vectorcall = construct;
+    Py_XDECREF(init);
+}
+
+int declared_setup(void) { return (init_name = PyUnicode_InternFromString("__init__")) ? 0 : -1; }
 
 PyObject *bind_to_instance(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(cls))
 {

@@ -49,6 +49,7 @@ typedef struct {
     int fewest, most; /* of Python's arguments */
     int locks, is_reentrant, is_free;
     bool makes_handle;
+    bool reads_new;  /* other code runs while a new pointer is in hand */
     bool needs_more; /* than Python's arguments, before C can be called */
     bool is_plain;   /* what C returns is the result, unchecked */
     int parameter_count, output_count;
@@ -89,12 +90,17 @@ PyObject *make_result(call *self, PyObject *returned);
 
 /* ---- call.c ---- */
 
+/* `blank` is the handle that a constructor is to fill, and else NULL. */
+PyObject *run_call(Function *declared, PyObject *blank, PyObject *const *args, Py_ssize_t count);
 PyObject *call_declared(PyObject *function, PyObject *const *args, size_t count, PyObject *names);
 
 /* ---- declared.c, callback.c ---- */
 
 extern PyTypeObject Function_Type, Callback_Type;
 extern PyMethodDef declared_functions[];
+/* Lets a new class whose __init__ is a declared constructor be called without type.__call__. */
+void shorten_construction(PyTypeObject *cls);
+int declared_setup(void);
 /* What the two types have in common with Python's functions. */
 extern PyGetSetDef dict_getsets[];
 PyObject *bind_to_instance(PyObject *self, PyObject *instance, PyObject *cls);

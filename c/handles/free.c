@@ -36,7 +36,7 @@ void end_use(handle *self, closing *how)
 
 /* ---- Calling it ---- */
 
-void report_error(closing *how, PyObject *error, PyObject *culprit)
+POBJ_COLD void report_error(closing *how, PyObject *error, PyObject *culprit)
 {
     thread *me = this_thread();
     PyObject *pending = shelter_begin(me);
@@ -206,7 +206,7 @@ static void settle_chain(handle *self, wrapper_list *next, closing *how)
         self = owner_of(self);
 }
 
-static void settle_all(handle *first, wrapper_list *next, closing *how)
+static POBJ_APART void settle_all(handle *first, wrapper_list *next, closing *how)
 {
     settle_chain(first, next, how);
     while (next->count) {
@@ -218,6 +218,24 @@ static void settle_all(handle *first, wrapper_list *next, closing *how)
 }
 
 POBJ_APART void settle(handle *self, closing *how) { settle_all(self, &(wrapper_list){0}, how); }
+
+POBJ_HOT void free_dropped(handle *self)
+{
+    POBJ_PAUSE("handle: dropped");
+    /* No other thread can reach it, so it has no use but for being open, and nothing holds it off.
+     * Release: it is closed before find() can get its wrapper. */
+    uint64_t state = atomic_load(&self->state);
+    POBJ_ASSERT(!(state & HANDLE_DUE) && state / HANDLE_USE == !(state & HANDLE_CLOSED));
+    atomic_store_explicit(&self->state, state % HANDLE_USE | HANDLE_CLOSED | HANDLE_DUE,
+                          memory_order_release);
+    if (state & HANDLE_HELD_OFF)
+        atomic_fetch_sub(&handles_held_off, 1);
+    bool is_alone = self->tree == self && !self->joined && !atomic_load(&self->joiners);
+    PyObject_GC_Track(Py_NewRef(wrapper_of(self)));
+    wrapper_list next = {0};
+    if (carry_out(self, is_alone, &next, NULL) && (self->top != self || next.count))
+        settle_all(owner_of(self), &next, NULL);
+}
 
 void settle_consumed(handle *self)
 {

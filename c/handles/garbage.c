@@ -27,21 +27,6 @@ static bool must_be_freed(PyObject *self)
            (atomic_load(&as_handle(self)->state) & (HANDLE_READY | HANDLE_FREED)) == HANDLE_READY;
 }
 
-/* The wrapper lives again meanwhile, and for longer if its free is left to another thread. */
-static void free_dropped(PyObject *wrapper)
-{
-    handle *self = as_handle(wrapper);
-    POBJ_PAUSE("handle: dropped");
-    bool was_open = mark_closed(self, false); /* first, since find() could get it from now on */
-    Py_INCREF(wrapper);
-    PyObject_GC_Track(wrapper);
-    if (was_open)
-        end_use(self, NULL);
-    else
-        settle(self, NULL);
-    Py_DECREF(wrapper); /* and so comes here again */
-}
-
 static bool is_revived_by_finalizer(PyObject *self)
 {
     if (!Py_TYPE(self)->tp_finalize)
@@ -64,7 +49,8 @@ static void handle_dealloc(PyObject *self)
     }
     else if (must_be_freed(self))
     {
-        free_dropped(self);
+        free_dropped(as_handle(self));
+        Py_DECREF(self); /* and so comes here again, once any thread that has it is done */
     }
     else
     {

@@ -31,7 +31,7 @@ enum {
     KIND_THREADS,
     KIND_FREE_IS_DECLARED, /* so it takes the handle, and not the pointer */
     KIND_FREE_IS_FOREIGN,  /* so it runs no Python code but callbacks */
-    KIND_VOID_POINTER,     /* ctypes.c_void_p if free or retain is of ctypes, else None */
+    KIND_VOID_POINTER,     /* ctypes.c_void_p if free or retain may need it, else None */
     KIND_SIZE
 };
 
@@ -155,6 +155,7 @@ typedef struct {
     uint64_t id; /* which no other thread ever has */
     frame *top;
     struct creator *creator;
+    bool is_main; /* it runs Python's signal handlers */
     unsigned shelters;
     unsigned unlisted; /* the closes and results that have uses which no frame lists */
 } thread;
@@ -165,8 +166,6 @@ thread *this_thread(void);
 bool fail_frame(frame *inside, PyObject *error);
 /* Whether another thread will never run again, because of a fork or the interpreter's exit. */
 bool thread_is_lost(uint64_t id);
-/* Whether this is the thread that runs Python's signal handlers. */
-bool is_main_thread(void);
 int threads_setup(void);
 
 /* ---- wrappers.c ---- */
@@ -239,7 +238,7 @@ int shelter_setup(void);
 handle *tree_root(handle *tree);
 /* Whether it has ever been locked, or will be. */
 bool tree_is_used(handle *tree);
-void tree_mark_used(handle *tree);
+void tree_mark_used(handle *tree, bool is_unpublished);
 /* 1 once locked. 0 if the root has been joined to another since. -1 with an exception. */
 int tree_lock(handle *root, thread *me, const char *caller);
 /* The same for one tree alone. 0, or -1 with an exception. */
@@ -323,6 +322,9 @@ bool begin_late_use(handle *self);
 void end_use(handle *self, closing *how);
 /* Frees the handle if nothing holds that off any more. */
 void settle(handle *self, closing *how);
+/* Closes and frees a handle whose wrapper has no reference and is untracked. The wrapper lives
+ * again from then on, and the caller has a reference to it. */
+void free_dropped(handle *self);
 /* The pointer of a due handle is gone, with no call of `free`. */
 void settle_consumed(handle *self);
 /* Takes over an exception: for `how`, or else for the unraisable hook. */
@@ -384,10 +386,9 @@ void tally_uses(handle *self, thread *me, use_tally *tally);
 enum {
     TAKE_DECLARED = 1, /* in a declared call, which keeps the owner from being freed */
     TAKE_NEW = 2,      /* the caller owns the pointer, or one count of it, and gives that up */
-    /* With both of those, the caller gets a use of the handle, for as long as it reads the pointer.
-     */
     TAKE_PART = 4,
     TAKE_FOUND = 8,
+    TAKE_A_USE = 16, /* for the caller, which goes on reading the pointer */
 };
 
 extern pobj_type handle_type;

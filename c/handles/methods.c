@@ -221,6 +221,7 @@ static PyObject *prepare_handle_class(PyObject *Py_UNUSED(module), PyObject *cls
     if (!PyType_Check(cls) || !PyType_IsSubtype((PyTypeObject *)cls, &HandleBase_Type))
         return PyErr_Format(PyExc_TypeError, "%R is not a subclass of Handle", cls);
     prepare_class((PyTypeObject *)cls);
+    shorten_construction((PyTypeObject *)cls);
     Py_RETURN_NONE;
 }
 
@@ -257,7 +258,7 @@ int handles_setup(void)
     pobj_watcher = settle_released;
     return threads_setup() < 0 || clearing_setup() < 0 || forms_setup() < 0 ||
                    shelter_setup() < 0 || tree_setup() < 0 || take_setup() < 0 ||
-                   garbage_setup() < 0 || PyType_Ready(&HandleBase_Type) < 0
+                   garbage_setup() < 0 || declared_setup() < 0 || PyType_Ready(&HandleBase_Type) < 0
                ? -1
                : close_setup(&HandleBase_Type);
 }

@@ -207,7 +207,13 @@ static bool is_new(const output *rule)
     return rule->kind == RESULT_NEW || rule->kind == RESULT_SELF;
 }
 
-/* The handle of an output, or None for NULL. The call has a use of a new one. */
+/* Another thread could find a new handle and close it. */
+static bool gets_a_use(const call *self, const output *rule)
+{
+    return self->declared->reads_new && is_new(rule);
+}
+
+/* The handle of an output, or None for NULL. */
 static PyObject *make_handle(const call *self, const output *rule, PyObject *value, bool *created)
 {
     static const int options[] = {
@@ -220,7 +226,7 @@ static PyObject *make_handle(const call *self, const output *rule, PyObject *val
         Py_RETURN_NONE;
     PyObject *pointer = rule->wrap ? PyObject_CallOneArg(rule->wrap, value) : Py_NewRef(value);
     PyObject *owning = owner ? wrapper_of(owner) : Py_None, *made = NULL;
-    int how = options[rule->kind] | TAKE_DECLARED;
+    int how = options[rule->kind] | TAKE_DECLARED | (gets_a_use(self, rule) ? TAKE_A_USE : 0);
     if (pointer && rule->kind == RESULT_SELF) {
         *created = take_pointer(self->self, pointer, owning, how) == 0;
         made = *created ? Py_NewRef(self->self) : NULL;
@@ -231,7 +237,7 @@ static PyObject *make_handle(const call *self, const output *rule, PyObject *val
     }
     Py_XDECREF(pointer);
     if (made && *created && !is_open(as_handle(made))) {
-        if (is_new(rule))
+        if (gets_a_use(self, rule))
             end_use(as_handle(made), NULL);
         Py_SETREF(made, PyErr_Format(PyExc_ValueError,
                                      "%s(): the %s that was to own the result is closed",
@@ -319,7 +325,7 @@ PyObject *make_result(call *self, PyObject *returned)
         bool is_lost = self->frame.error && (created >> i & 1);
         if (is_lost)
             close_quietly(as_handle(values[i]), &how);
-        if (is_new(&declared->outputs[i]) && values[i] && values[i] != Py_None)
+        if (gets_a_use(self, &declared->outputs[i]) && values[i] && values[i] != Py_None)
             end_use(as_handle(values[i]), is_lost ? &how : NULL);
         Py_XDECREF(how.errors); /* the call's own error says more */
         Py_XDECREF(values[i]);

@@ -23,7 +23,7 @@ static PyObject *postponed;
 
 int raise_postponed(thread *me)
 {
-    if (me->shelters || !is_main_thread() || !postponed)
+    if (me->shelters || !me->is_main || !postponed)
         return 0;
     PyErr_SetRaisedException(postponed);
     postponed = NULL;
@@ -48,7 +48,7 @@ static void postpone_pending(void)
 
 bool postpone_interrupt(PyObject *error)
 {
-    if (PyErr_GivenExceptionMatches(error, PyExc_Exception) || !is_main_thread())
+    if (PyErr_GivenExceptionMatches(error, PyExc_Exception) || !this_thread()->is_main)
         return false;
     PyErr_SetRaisedException(error);
     postpone_pending();
@@ -61,7 +61,7 @@ static PyObject *record(PyObject *Py_UNUSED(self), PyObject *args)
     PyObject *where;
     if (!PyArg_ParseTuple(args, "iO", &number, &where))
         return NULL;
-    if (number < 1 || number >= SIGNALS || !is_main_thread() || !handlers[number])
+    if (number < 1 || number >= SIGNALS || !this_thread()->is_main || !handlers[number])
         Py_RETURN_NONE;
     bool insists = number == SIGINT && (recorded & 1u << SIGINT) &&
                    pobj_clock() - first_recorded > PATIENCE_SECONDS;
@@ -86,9 +86,9 @@ static PyObject *swap_handler(int number, PyObject *handler)
     return old;
 }
 
-void shelter_from_signals(void)
+POBJ_APART void shelter_from_signals(void)
 {
-    if (!is_main_thread() || holding_back || Py_IsFinalizing())
+    if (!this_thread()->is_main || holding_back || Py_IsFinalizing())
         return;
     holding_back = true;
     for (int number = 1; number < SIGNALS; number++) {
@@ -147,7 +147,7 @@ PyObject *shelter_begin(thread *me)
     PyObject *pending = state->current_exception ? PyErr_GetRaisedException() : NULL;
     if (!me->shelters++) {
         lend_recursion_depth(state, SPARE_DEPTH);
-        if (is_main_thread() && PyErr_CheckSignals() < 0)
+        if (me->is_main && PyErr_CheckSignals() < 0)
             postpone_pending();
     }
     return pending;
@@ -156,11 +156,10 @@ PyObject *shelter_begin(thread *me)
 void shelter_end(thread *me, PyObject *pending)
 {
     if (me->shelters == 1) {
-        bool is_main = is_main_thread();
-        while (is_main && holding_back)
+        while (me->is_main && holding_back)
             let_signals_through();
         lend_recursion_depth(PyThreadState_Get(), -SPARE_DEPTH);
-        if (is_main && postponed && !is_scheduled)
+        if (me->is_main && postponed && !is_scheduled)
             is_scheduled = Py_AddPendingCall(raise_when_pending, NULL) == 0;
     }
     me->shelters--;

@@ -98,11 +98,17 @@ static int use_owner(request *wanted, PyObject *value)
     return 0;
 }
 
+/* No other thread reads it before the handle is ready. */
+static bool give_watch(handle *self)
+{
+    return (self->watch = PyWeakref_NewRef(wrapper_of(self), watch_callback));
+}
+
 static void empty(handle *self)
 {
     Py_CLEAR(self->kind);
     Py_CLEAR(self->pointer);
-    Py_CLEAR(self->watch); /* which no other thread reads before the handle is ready */
+    Py_CLEAR(self->watch);
     creator_release(self->creator);
     self->creator = NULL;
 }
@@ -122,7 +128,7 @@ static int fill(handle *self, const request *wanted)
     self->tree = owner && owner->tree ? owner->tree : threads == THREADS_SHARED ? NULL : self;
     if (self->tree && ((wanted->options & TAKE_DECLARED) || threads == THREADS_CREATOR ||
                        kind_item(self->kind, KIND_FREE_IS_DECLARED) == Py_True))
-        tree_mark_used(self->tree);
+        tree_mark_used(self->tree, self->tree == self);
     if (owner && (self->creator = owner->creator))
         atomic_fetch_add(&self->creator->references, 1);
     else if (threads == THREADS_CREATOR && !(self->creator = creator_new_reference(this_thread())))
@@ -142,17 +148,14 @@ static int enter(handle *self, const request *wanted, bool is_new, PyObject **ri
     return status;
 }
 
-static bool gets_a_use(const request *wanted)
-{
-    return (wanted->options & (TAKE_DECLARED | TAKE_NEW)) == (TAKE_DECLARED | TAKE_NEW);
-}
-
 static void open_handle(handle *self, const request *wanted)
 {
     handle *owner = wanted->owner;
-    uint64_t ready = HANDLE_READY + (gets_a_use(wanted) ? HANDLE_USE : 0);
+    uint64_t ready = HANDLE_READY + (wanted->options & TAKE_A_USE ? HANDLE_USE : 0);
     if (!owner) {
-        atomic_fetch_add(&self->state, ready + HANDLE_USE);
+        /* Release: whoever sees it ready sees the rest. Until then no other thread changes it. */
+        atomic_store_explicit(&self->state, HANDLE_CLAIMED + ready + HANDLE_USE,
+                              memory_order_release);
         return;
     }
     pobj_link(&self->head);
@@ -180,7 +183,7 @@ static int take(handle *self, const request *wanted, bool *is_taken)
     PyObject *rival = NULL;
     if (!atomic_compare_exchange_strong(&self->state, &blank, HANDLE_CLAIMED))
         return refuse_second_pointer(self);
-    if (fill(self, wanted) == 0 && renew_watch(self) == 0) {
+    if (fill(self, wanted) == 0 && give_watch(self)) {
         if (enter(self, wanted, true, &rival) > 0) {
             open_handle(self, wanted);
             return 0;
@@ -240,7 +243,7 @@ static PyObject *create(PyTypeObject *cls, const request *wanted, bool *created)
         POBJ_PAUSE("handle: entered");
         if ((wrapper = wrapper_allocate(cls, &self->head)))
             pobj_publish_wrapped(&self->head, wrapper);
-        if ((*created = wrapper && renew_watch(self) == 0)) {
+        if ((*created = wrapper && give_watch(self))) {
             open_handle(self, wanted);
             return wrapper;
         }
@@ -270,7 +273,7 @@ static PyObject *check_found(PyObject *wrapper, const request *wanted, PyObject 
                      (size_t)wanted->address, Py_TYPE(wrapper)->tp_name, Py_TYPE(owner)->tp_name);
     else
         return wrapper;
-    if (gets_a_use(wanted))
+    if (wanted->options & TAKE_A_USE)
         end_use(found, NULL);
     Py_DECREF(wrapper);
     return NULL;
@@ -289,7 +292,7 @@ static PyObject *find_or_make(PyTypeObject *cls, request *wanted, PyObject *owne
             has_one = (retained = call_with_pointer(wanted->kind, KIND_RETAIN, wanted->pointer));
         Py_XDECREF(retained);
         while (!PyErr_Occurred() && (wrapper = create(cls, wanted, created)) && !*created &&
-               gets_a_use(wanted) && !begin_use(as_handle(wrapper)))
+               (wanted->options & TAKE_A_USE) && !begin_use(as_handle(wrapper)))
             Py_CLEAR(wrapper); /* closed just now, and so it will make way */
     }
     /* A caller of of() keeps what it gave if that fails. */

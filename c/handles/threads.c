@@ -10,11 +10,13 @@ static _Atomic uint64_t last_id;
 static uint64_t last_id_at_fork, survivor_of_fork;
 static unsigned long main_thread;
 
-thread *this_thread(void)
+POBJ_APART thread *this_thread(void)
 {
     thread *me = &current;
-    if (POBJ_UNLIKELY(!me->id))
+    if (POBJ_UNLIKELY(!me->id)) {
         me->id = atomic_fetch_add(&last_id, 1) + 1;
+        me->is_main = PyThread_get_thread_ident() == main_thread;
+    }
     return me;
 }
 
@@ -34,12 +36,11 @@ bool thread_is_lost(uint64_t id)
     return (id <= last_id_at_fork && id != survivor_of_fork) || Py_IsFinalizing();
 }
 
-bool is_main_thread(void) { return PyThread_get_thread_ident() == main_thread; }
-
 static void after_fork_in_child(void)
 {
     last_id_at_fork = atomic_load(&last_id);
     survivor_of_fork = current.id;
+    current.is_main = true;
     main_thread = PyThread_get_thread_ident();
 }
 

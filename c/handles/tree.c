@@ -56,9 +56,11 @@ handle *tree_root(handle *tree)
 
 bool tree_is_used(handle *tree) { return atomic_load(&tree->lock_word) & USED; }
 
-void tree_mark_used(handle *tree)
+void tree_mark_used(handle *tree, bool is_unpublished)
 {
-    if (!tree_is_used(tree))
+    if (is_unpublished)
+        atomic_store_explicit(&tree->lock_word, USED, memory_order_relaxed);
+    else if (!tree_is_used(tree))
         atomic_fetch_or(&tree->lock_word, USED);
 }
 
@@ -189,7 +191,7 @@ static int refuse_hopeless_wait(uint64_t word, thread *me, const char *caller)
 
 static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
 {
-    tree_mark_used(root);
+    tree_mark_used(root, false);
     stop_being_casual(root, me);
     waiter entry = {me->id, root, 0, NULL};
     if (begin_wait(&entry, caller) < 0)
@@ -340,7 +342,7 @@ void tree_join(handle *one, handle *other)
 /* A root is needed while it lives, and while any that has joined it is needed. */
 void tree_leave(handle *tree)
 {
-    if (atomic_fetch_sub(&tree->joiners, 1) == 0 && tree->joined) {
+    if ((!atomic_load(&tree->joiners) || !atomic_fetch_sub(&tree->joiners, 1)) && tree->joined) {
         tree_leave(tree->joined);
         pobj_weak_release(&tree->joined->head);
     }

@@ -191,7 +191,7 @@ int seize_all(bool (*offer)(pobj_object *), pobj_object ***seized, size_t *count
     return held.out_of_memory ? POBJ_ERR_MEMORY : status;
 }
 
-static POBJ_HOT PyObject *create(PyTypeObject *cls)
+POBJ_HOT PyObject *wrapper_create(PyTypeObject *cls)
 {
     if (cls->tp_flags & Py_TPFLAGS_IS_ABSTRACT)
         return PyErr_Format(PyExc_TypeError, "Can't instantiate abstract class %s", cls->tp_name);
@@ -214,8 +214,8 @@ static bool has_no_constructor(PyTypeObject *cls)
 }
 
 /* What a class does if it has gained a constructor since it was made, or is given arguments. */
-static POBJ_APART PyObject *call_as_usual(PyObject *cls, PyObject *const *args, Py_ssize_t count,
-                                          PyObject *names)
+POBJ_APART PyObject *call_as_usual(PyObject *cls, PyObject *const *args, Py_ssize_t count,
+                                   PyObject *names)
 {
     PyObject *tuple = PyTuple_New(count), *kwargs = tuple && names ? PyDict_New() : NULL;
     bool ok = tuple && (kwargs || !names);
@@ -239,7 +239,7 @@ static PyObject *call_class(PyObject *callable, PyObject *const *args, size_t na
 {
     PyTypeObject *cls = (PyTypeObject *)callable;
     if (has_no_constructor(cls) && !PyVectorcall_NARGS(nargsf) && !names)
-        return create(cls);
+        return wrapper_create(cls);
     return call_as_usual(callable, args, PyVectorcall_NARGS(nargsf), names);
 }
 
@@ -267,7 +267,7 @@ static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs
 {
     if (has_no_constructor(cls) && (PyTuple_GET_SIZE(args) || (kwargs && PyDict_GET_SIZE(kwargs))))
         return PyErr_Format(PyExc_TypeError, "%s() takes no arguments", cls->tp_name);
-    return create(cls);
+    return wrapper_create(cls);
 }
 
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg)

@@ -91,6 +91,10 @@ bool seize(pobj_object *object);
 /* The end of a tp_dealloc. Takes over baggage, or NULL, and drops it where the stack is shallow. */
 void wrapper_free(PyObject *self, PyObject *baggage);
 void wrapper_dealloc(PyObject *self);
+/* What Object.__new__ gives. */
+PyObject *wrapper_create(PyTypeObject *cls);
+/* type.__call__, for a class whose tp_vectorcall finds that its shortcut does not apply. */
+PyObject *call_as_usual(PyObject *cls, PyObject *const *args, Py_ssize_t count, PyObject *names);
 int wrapper_clear(PyObject *self);
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg);
 

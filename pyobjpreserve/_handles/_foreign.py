@@ -163,8 +163,9 @@ def is_foreign(function: Any) -> bool:
 
 
 def void_pointer_for(*functions: Any) -> Any:
-    """Return ctypes.c_void_p if any of them is of ctypes."""
-    found = [each for each in map(signature_of, functions) if isinstance(each, _Ctypes)]
+    """Return ctypes.c_void_p if any of them is of ctypes and has no argtypes so far."""
+    signatures = map(signature_of, functions)
+    found = [each for each in signatures if isinstance(each, _Ctypes) and each.count is None]
     return found[0].ctypes.c_void_p if found else None
 
 
