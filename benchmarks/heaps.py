@@ -13,7 +13,7 @@ from typing import Any
 
 import pyobjpreserve as po
 
-from .measure import Effort, Row, compare, statement
+from .measure import Effort, Row, interleave, statement
 
 
 class Ours(po.Object):
@@ -71,16 +71,18 @@ def run(effort: Effort) -> Iterator[Row]:
             ours, plain = ([each[key] for each in found] for found in figures.values())
             yield Row(f"{work}, {objects:,} objects", "plain", ours, plain, unit, at_most=limit)
 
-    for work, code in [
-        ("Read an ordinary attribute", "obj.note"),
-        ("Call a method", "obj.method()"),
+    for work, code, is_global, limit in [
+        ("Read an attribute", "obj.note", False, 1.3),
+        ("The same through a global", "obj.note", True, None),
+        ("Call a method", "obj.method()", False, 1.3),
     ]:
         sides = {}
         for side, cls in {"ours": Ours, "plain": Plain}.items():
             obj: Any = cls()
             obj.note = 1
-            sides[side] = statement("\n".join([code] * 10), effort, obj=obj)
-        yield from compare(f"{work}, ten times", sides, effort, plain=1.3)
+            sides[side] = statement("\n".join([code] * 10), effort, is_global, obj=obj)
+        times = interleave(sides, effort.rounds)
+        yield Row(f"{work}, ten times", "plain", times["ours"], times["plain"], at_most=limit)
 
 
 if __name__ == "__main__":

@@ -74,10 +74,11 @@ def _amount(value: float, unit: str) -> str:
     return f"{value / size:.4g} {name}"
 
 
-def statement(code: str, effort: Effort, **names: Any) -> Round:
-    """Seconds for one run of the code, with the names as local variables and the collector on."""
-    setup = "import gc; gc.enable()\n" + "\n".join(f"{name} = _[{name!r}]" for name in names)
-    timer = timeit.Timer(code, setup, globals={"_": names})
+def statement(code: str, effort: Effort, as_globals: bool = False, /, **names: Any) -> Round:
+    """Seconds for one run of the code, with the collector on. The names are local by default."""
+    copies = [] if as_globals else [f"{name} = _[{name!r}]" for name in names]
+    setup = "\n".join(["import gc; gc.enable()", *copies])
+    timer = timeit.Timer(code, setup, globals=names if as_globals else {"_": names})
     count = 1
     while (taken := timer.timeit(count)) < effort.seconds / 4:
         count *= 4
