@@ -13,7 +13,7 @@ SWITCH = re.compile(r"^#define WITHOUT_(\w+) +(\d+) +/\* (\w+)", re.MULTILINE)
 INCOMPLETE = ("Search not completed", "max search depth too small", "out of memory", "-DMEMLIM")
 SEARCH = ("./pan", "-n", "-m1000000")
 # Trying threads and choices in reverse covers the same states, and meets the faults much sooner.
-FLAGS = ("-O1", "-w", "-DSAFETY", "-DREVERSE", "-DT_REVERSE", "-DMEMLIM=4096")
+FLAGS = ("-w", "-DSAFETY", "-DREVERSE", "-DT_REVERSE", "-DMEMLIM=4096")
 
 
 def generate(model: Path) -> str:
@@ -22,7 +22,9 @@ def generate(model: Path) -> str:
     cc, folder = compiler(), fresh_folder(f"model-{model.stem}")
     shutil.copytree(MODELS, folder, dirs_exist_ok=True)
     build(["spin", f"-P{' '.join(cc)} -E -x c", "-a", model.name], folder)
-    build([*cc, *FLAGS, "pan.c", "-o", "pan"], folder)
+    # Optimising a large verifier takes far longer than it saves.
+    level = "-O1" if (folder / "pan.m").stat().st_size < 200_000 else "-O0"
+    build([*cc, level, *FLAGS, "pan.c", "-o", "pan"], folder)
     return ""
 
 

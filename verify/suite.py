@@ -81,7 +81,8 @@ BUILDS = {
     each.name: each
     for each in (
         # A fork while other threads allocate can leave the child ASan's own allocator lock, held.
-        Build("python", "address", asan_settings, selection="not fork_while_native_threads"),
+        # To an audit, the freed memory that ASan holds back looks like a leak.
+        Build("python", "address", asan_settings, selection="not (fork_while_native or audit)"),
         # In the usual model, glibc frees the variables of a thread that has ended on some other
         # thread, and orders the two in a way that ThreadSanitizer cannot see.
         Build(

@@ -155,7 +155,10 @@ host_object *wrap(pobj_object *object)
         host_object *fresh = host_new();
         fresh->native = object;
         dawdle();
+        bool was_attached = attached; /* the programs also make wrappers on detached threads */
+        attached = true;
         wrapper = pobj_adopt(object, fresh);
+        attached = was_attached;
         if (wrapper != fresh)
             host_free(fresh);
     }
