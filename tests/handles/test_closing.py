@@ -131,6 +131,7 @@ def test_what_a_free_revives_is_not_cleared_and_the_other_garbage_is():
     gc.collect()
     thing = kept[0][0]["thing"]
     assert (thing.closed, thing.item[0], before - po.live_count()) == (True, thing, 2)
+    kept.clear()  # 3.13t never frees the class, whose free refers to this
 
 
 @collects
