@@ -26,7 +26,6 @@ def parse(names: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m stress", description=__doc__)
     add = parser.add_argument
     add("scenarios", nargs="*", help="names, or their beginnings (default: all)")
-    add("--skip", nargs="*", default=[], metavar="NAME", help="leave these out of all")
     add("--threads", type=int, default=4, help="worker threads (default: 4)")
     add("--iterations", type=int, default=2000, help="the size of one pass (default: 2000)")
     add("--seed", type=int, default=random.randrange(10**6), help="default: random")
@@ -44,8 +43,7 @@ def parse(names: list[str]) -> argparse.Namespace:
         if not matches:
             parser.error(f"no scenario is named {given!r}; see --list")
         chosen += matches
-    usual = [name for name in names if name not in options.skip]
-    options.scenarios = list(dict.fromkeys(chosen)) or usual
+    options.scenarios = list(dict.fromkeys(chosen)) or names
     return options
 
 

@@ -53,6 +53,13 @@ def debian_archive() -> str:
     )
 
 
+def mend_ctypes(source: Path) -> None:
+    """In 3.13 it sets a flag of the type anew for each instance, so any two threads race there."""
+    path = source / "Modules" / "_ctypes" / "_ctypes.c"
+    old, test = "    info->flags |= DICTFLAG_FINAL;", "    if (!(info->flags & DICTFLAG_FINAL))"
+    path.write_text(path.read_text(encoding="utf-8").replace(old, test + old), encoding="utf-8")
+
+
 def fetch_source() -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as name:
@@ -73,7 +80,8 @@ def fetch_source() -> None:
                 raise Failed("could not fetch the source of CPython", finished.story)
         with tarfile.open(next(folder.glob("*.orig.tar.xz"))) as archive:
             archive.extractall(folder, filter="data")
-        next(folder.glob("Python-*")).rename(SOURCE)
+        mend_ctypes(unpacked := next(folder.glob("Python-*")))
+        unpacked.rename(SOURCE)
 
 
 def install(interpreter: Interpreter) -> None:

@@ -28,7 +28,6 @@ class Build:
     interpreter: interpreters.Interpreter | None = None  # else this one
     selection: str = ""  # for pytest -k
     more_flags: str = ""
-    skipped_scenarios: tuple[str, ...] = ()  # unless they are asked for by name
 
     @property
     def python(self) -> Path:
@@ -91,8 +90,6 @@ BUILDS = {
             tsan_settings,
             interpreters.TSAN,
             more_flags="-ftls-model=initial-exec",
-            # The ctypes of 3.13 races with itself whenever two threads make an instance of a type.
-            skipped_scenarios=("binding-sqlite", "g13-garbage"),
         ),
         Build("python-debug", "", lambda _: {"POBJ_TEST_TIMEOUT": "230"}, interpreters.DEBUG),
     )
@@ -145,7 +142,6 @@ def run_tests(kind: Build, paths: Sequence[str]) -> str:
 def run_stress(kind: Build, scenarios: Sequence[str], seconds: float) -> str:
     # These builds are ten to thirty times slower, and a sanitizer's own memory grows as it runs.
     options = [f"--seconds={seconds}", "--iterations=100", "--timeout=600", "--growth=inf"]
-    options += ["--skip", *kind.skipped_scenarios]
     return last_line(run_module(kind, ["stress", *scenarios, *options], 7200 + 100 * seconds))
 
 

@@ -149,7 +149,7 @@ def autograd_spent_graph(run: Run) -> None:
 @scenario
 def autograd_grad_setters(run: Run) -> None:
     """Threads set, clear, scale and read .grad, and add and remove hooks, during backward."""
-    x, counted = leaf(2), leaf(1)
+    x, counted, values = leaf(2), leaf(1), threading.Lock()
 
     def note_thread(calls: list[int], grad: pt.Tensor) -> None:
         calls.append(threading.get_ident())
@@ -167,9 +167,10 @@ def autograd_grad_setters(run: Run) -> None:
             elif action == 1:
                 x.clear_grad()
             elif (grad := x.grad) is not None:
-                assert grad.shape == (WIDTH,) and not (grad.numpy() % 4).any()
-                if action == 2:
-                    grad.add_(4)
+                with values:  # a read of the values during a write would be the scenario's own race
+                    assert grad.shape == (WIDTH,) and not (grad.numpy() % 4).any()
+                    if action == 2:
+                        grad.add_(4)
             if (grad := counted.grad) is not None:
                 grad.add_(1)  # neither this nor a sum of backward's may be lost
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyobjpreserve as po
 from pyobjpreserve import bind
+from pyobjpreserve.testing import race
 
 from ..scenario import Run, scenario
 from ..strict import WAYS, binding
@@ -37,6 +38,7 @@ def checked(run: Run, work: Callable[[Any, random.Random, list[Any]], None]) -> 
             with perhaps_refused():
                 work(c, chance, shared)
 
+    race(lambda: repeat(-1), timeout=600)  # first alone: ctypes and libffi set up with no lock
     with_collector(run, repeat)
     shared.clear()
     gc.collect()
@@ -135,6 +137,7 @@ def g13_garbage(run: Run) -> None:
         return 0
 
     callback = c.callback(sink)
+    c.Node(None).close()  # first alone, as in checked()
 
     def work(index: int) -> None:
         for _ in range(run.iterations):
