@@ -286,6 +286,8 @@ void pobj_forget_holders(pobj_held *held);
 
 /* A malloc'd array of owned references to the items at one moment. NULL if memory ran out. */
 pobj_object **pobj_list_items(pobj_object *list, size_t *count);
+/* 1, 0 or POBJ_ERR_MEMORY, in constant time on average. */
+int pobj_list_contains(pobj_object *list, const pobj_object *item);
 /* Replaces all items in one step. A status. */
 int pobj_list_assign(pobj_object *list, pobj_object *const *items, size_t count);
 

@@ -36,6 +36,9 @@ static bool has_edge(pobj_object *holder, pobj_object *target)
 {
     if (holder->type == &pobj_set_type)
         return pobj_set_contains(holder, target) > 0;
+    int found = holder->type == &pobj_list_type ? pobj_list_contains(holder, target) : -1;
+    if (found >= 0)
+        return found;
     visit_locked(holder, cross_off, &target);
     return !target;
 }

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import itertools
 import pickle
+import random
 import sys
 import threading
 import time
@@ -190,6 +191,33 @@ def test_an_open_holder_holds_off_the_free_of_a_closed_item(container, end):
     else:
         holder.item = None
     assert freed == ([1, 2] if end in ("close", "drop") else [2])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_list_holds_off_exactly_the_items_that_it_has_however_it_is_edited(seed):
+    Thing, freed = family()
+    choose, addresses = random.Random(seed), itertools.count(2)
+    holder, plain, closed = Thing(1), [], set()
+    holder.items = items = po.RefList()
+    others = po.RefSet()  # so that an item which has left the list still has an edge
+    for _ in range(1500):
+        edit = choose.choice(["append", "append", "set", "pop", "close"] if plain else ["append"])
+        item = choose.choice(plain) if plain else None
+        if edit != "close" and (not plain or choose.random() < 0.7):
+            others.add(item := Thing(address := next(addresses)))
+            item.address = address
+        index = choose.choice([0, -1, choose.randrange(len(plain) or 1)])
+        for each in items, plain:
+            if edit == "append":
+                each.append(item)
+            elif edit == "set":
+                each[index] = item
+            elif edit == "pop":
+                each.pop(index)
+        if edit == "close":
+            item.close()
+            closed.add(item.address)
+        assert set(freed) == closed - {each.address for each in plain}
 
 
 def test_only_handles_hold_off_a_free_and_an_owner_never_does():

@@ -43,6 +43,7 @@ static void churn(size_t thread, size_t iterations)
             CHECK(pobj_list_append(list, fresh) == POBJ_OK);
         } else if (choice < 18) {
             got = pobj_list_pop(list, index);
+            CHECK(pobj_list_contains(list, fresh) == 0);
         } else if (choice < 24) {
             got = pobj_list_get(list, index);
         } else if (choice < 29) {
@@ -55,6 +56,7 @@ static void churn(size_t thread, size_t iterations)
         } else {
             check_items();
         }
+        CHECK(!got || pobj_list_contains(list, got) >= 0);
         CHECK(pobj_list_size(list) >= 0 && (!got || node_value(got) < THREADS));
         pobj_release(got);
         pobj_release(fresh);
