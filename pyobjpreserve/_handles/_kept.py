@@ -17,6 +17,7 @@ class Kept(RefSet):
     def __init__(self) -> None:
         self.values: dict[int, list[Any]] = {}  # by id: the value, and how often it is kept
         self.slots: dict[Hashable, int] = {}
+        self.slots_of: dict[int, set[Hashable]] = {}  # those that still count for each value
         self.lock = Lock()
 
     def keep(self, value: Any) -> None:
@@ -37,16 +38,27 @@ class Kept(RefSet):
                     self.add(held)  # type: ignore[arg-type]
 
     def release(self, key: int) -> None:
+        """Let go of a value once. That may have emptied a slot, which must not do so again."""
+        with self.lock():
+            self.slots_of.pop(key, None)
+        self._count_down(key)
+
+    def replace(self, slot: Hashable, key: int) -> None:
+        """Put a value that is kept in the slot, and release what was there."""
+        with self.lock():
+            old, self.slots[slot] = self.slots.get(slot, key), key
+            if counts := slot in self.slots_of.get(old, ()):
+                self.slots_of[old].remove(slot)
+                if not self.slots_of[old]:
+                    del self.slots_of[old]
+            self.slots_of.setdefault(key, set()).add(slot)
+        if counts:
+            self._count_down(old)
+
+    def _count_down(self, key: int) -> None:
         with self.lock():
             if entry := self.values.get(key):
                 entry[1] -= 1
                 if not entry[1]:
                     del self.values[key]
                     self.discard(entry[0])
-
-    def replace(self, slot: Hashable, key: int) -> None:
-        """Put a value that is kept in the slot, and release what was there."""
-        with self.lock():
-            old, self.slots[slot] = self.slots.get(slot), key
-        if old is not None:
-            self.release(old)

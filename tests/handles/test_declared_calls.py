@@ -491,3 +491,16 @@ def test_a_kept_handle_that_is_closed_can_still_be_released(one):
     assert one.lib.freed_at(serial)
     with pytest.raises(ValueError, match="argument 2: this Node is closed"):
         node.let_go(item)
+
+
+def test_g14_an_item_that_was_released_can_go_back_into_its_slot(one):
+    put = bind.function(one.lib.node_hold, ..., bind.kept(slot="item"))
+    node, item = one.Node(None), one.Node(None)
+    put(node, item)
+    node.let_go(item)
+    put(node, item)
+    serial = item.serial
+    item.close()
+    assert not one.lib.freed_at(serial)
+    node.close()
+    assert one.lib.freed_at(serial)
