@@ -21,8 +21,10 @@ bool begin_use(handle *self)
 bool begin_late_use(handle *self)
 {
     uint64_t state = atomic_load(&self->state);
+    /* What it owns and keeps waits for it again, and so must be told again. */
     while (!(state & (HANDLE_DUE | HANDLE_CONSUMED)))
-        if (atomic_compare_exchange_weak(&self->state, &state, state + HANDLE_USE))
+        if (atomic_compare_exchange_weak(&self->state, &state,
+                                         (state & ~(uint64_t)HANDLE_WAS_IDLE) + HANDLE_USE))
             return true;
     return false;
 }
@@ -131,6 +133,16 @@ static POBJ_COLD void untangle(handle *self, wrapper_list *next)
     shelter_end(me, pending);
 }
 
+/* True once for each time that it becomes idle. */
+static bool is_newly_idle(handle *self)
+{
+    uint64_t state = atomic_load(&self->state);
+    while (is_idle(state) && !(state & HANDLE_WAS_IDLE))
+        if (atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_WAS_IDLE))
+            return true;
+    return false;
+}
+
 static bool claim(handle *self, wrapper_list *next)
 {
     bool may_be_ring;
@@ -140,7 +152,7 @@ static bool claim(handle *self, wrapper_list *next)
         if (may_be_ring)
             untangle(self, next);
         if (atomic_load(&handles_held_off) && atomic_load(&self->owned_count) &&
-            !(atomic_fetch_or(&self->state, HANDLE_WAS_IDLE) & HANDLE_WAS_IDLE))
+            is_newly_idle(self))
             find_waiting(&self->head, next); /* those that it both owns and keeps */
         return false;
     }

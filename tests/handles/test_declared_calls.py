@@ -504,3 +504,15 @@ def test_g14_an_item_that_was_released_can_go_back_into_its_slot(one):
     assert not one.lib.freed_at(serial)
     node.close()
     assert one.lib.freed_at(serial)
+
+
+def test_releasing_a_closed_item_frees_a_kept_child_whose_last_use_ended_meanwhile(one):
+    node, item = one.Node(None), one.Node(None)
+    child = one.Node(item)
+    node.hold(item)
+    bind.function(lambda *_: None, ..., bind.kept)(item, child)
+    serials, view = (child.serial, item.serial), bind.view(child, child.data(), 4)
+    item.close()
+    let_go = bind.function(one.lib.node_let_go, ..., bind.released, check=lambda *_: view.release())
+    let_go(node, item)
+    assert all(map(one.lib.freed_at, serials))
