@@ -132,8 +132,15 @@ static int pass_arguments(call *self)
 
 static void leave(call *self)
 {
-    while (self->frame.used_count)
-        end_use(self->used[--self->frame.used_count], NULL);
+    /* All the uses end before any free runs, since that may wait for the others. */
+    uint32_t idle = 0;
+    while (self->frame.used_count) {
+        size_t i = --self->frame.used_count;
+        idle |= (uint32_t)give_up_use(self->used[i]) << i;
+    }
+    for (size_t i = self->use_count; POBJ_UNLIKELY(idle) && i--;)
+        if (idle >> i & 1)
+            settle(self->used[i], NULL);
     while (self->root_count)
         unlock_tree(self->roots[--self->root_count], self->me, NULL);
 }

@@ -31,8 +31,7 @@ bool begin_late_use(handle *self)
 
 void end_use(handle *self, closing *how)
 {
-    POBJ_ASSERT(POBJ_PEEK(self->state) >= HANDLE_USE);
-    if (POBJ_UNLIKELY(atomic_fetch_sub(&self->state, HANDLE_USE) < 2 * HANDLE_USE))
+    if (POBJ_UNLIKELY(give_up_use(self)))
         settle(self, how);
 }
 

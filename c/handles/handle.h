@@ -318,7 +318,13 @@ typedef struct {
 bool begin_use(handle *self);
 /* Adds a use to a closed handle whose free is being held off, so that a call can let it go. */
 bool begin_late_use(handle *self);
-/* May run `free`, and those that have waited for it. */
+/* Whether that was the last use. The caller must then call settle(). */
+static inline bool give_up_use(handle *self)
+{
+    POBJ_ASSERT(POBJ_PEEK(self->state) >= HANDLE_USE);
+    return atomic_fetch_sub(&self->state, HANDLE_USE) < 2 * HANDLE_USE;
+}
+/* The two in one. May run `free`, and those that have waited for it. */
 void end_use(handle *self, closing *how);
 /* Frees the handle if nothing holds that off any more. */
 void settle(handle *self, closing *how);

@@ -516,3 +516,26 @@ def test_releasing_a_closed_item_frees_a_kept_child_whose_last_use_ended_meanwhi
     let_go = bind.function(one.lib.node_let_go, ..., bind.released, check=lambda *_: view.release())
     let_go(node, item)
     assert all(map(one.lib.freed_at, serials))
+
+
+def test_a_free_at_the_end_of_a_call_does_not_wait_for_that_call(run):
+    program = """
+        import faulthandler
+        import pyobjpreserve as po
+        from pyobjpreserve import bind
+
+        class Keeper(po.Handle, free=print, threads="shared"):
+            add = bind.function(lambda *_: None, ..., bind.kept)
+            remove = bind.function(lambda *_: None, ..., bind.released)
+
+        class Item(po.Handle, free=lambda _: keeper.close(wait=True), threads="shared"):
+            pass
+
+        faulthandler.dump_traceback_later(20, exit=True)
+        keeper, item = Keeper(1), Item(2)
+        keeper.add(item)
+        item.close()
+        keeper.remove(item)
+        print("returned")
+    """
+    assert run(program).split() == ["1", "returned"]
