@@ -211,7 +211,7 @@ static POBJ_APART int start_consuming(call *self, retry *again)
 
 static int enter(call *self)
 {
-    for (retry again = {0};; again.other_thread = 0) {
+    for (retry again = {0};; again.found.thread = 0) {
         int status = take_locks_and_uses(self);
         if (POBJ_UNLIKELY(self->declared->keep || self->consumed) && status == 1 && !self->kept &&
             keep_arguments(self) < 0)
@@ -221,7 +221,7 @@ static int enter(call *self)
         if (status)
             return status;
         leave(self);
-        if (wait_for_thread(again.other_thread, self->me, self->declared->caller) < 0)
+        if (wait_for_thread(&again.found, self->me, self->declared->caller) < 0)
             return -1;
     }
 }

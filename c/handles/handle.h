@@ -254,8 +254,16 @@ handle *tree_take_left(handle *tree);
 void tree_join(handle *one, handle *other);
 /* For a handle's destruction. */
 void tree_leave(handle *tree);
-/* One nap of a wait for another thread, or zero if that is not known. -1 with an exception. */
-int wait_for_thread(uint64_t other, thread *me, const char *caller);
+/* What a close() or a consuming call found in its way when it last looked. */
+typedef struct {
+    uint64_t thread; /* with a borrow or in a free, or zero if that is not known */
+    double first_look, last_look;
+} obstacle;
+
+/* Call just before each look. */
+void begin_look(obstacle *found);
+/* One nap of a wait for another thread. -1 with an exception. */
+int wait_for_thread(const obstacle *found, thread *me, const char *caller);
 int tree_setup(void);
 
 /* ---- table.c ---- */
@@ -422,8 +430,8 @@ int take_setup(void);
 int close_explicitly(handle *self, bool wait);
 
 typedef struct {
-    uint64_t other_thread; /* the one to wait for, or zero */
-    unsigned tries;        /* for which no thread was to blame */
+    obstacle found;
+    unsigned tries; /* for which no thread was to blame */
 } retry;
 
 /* In a call that has one use of the handle. 1 once all that it owns is freed and it has no other

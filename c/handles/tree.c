@@ -69,25 +69,31 @@ void tree_mark_used(handle *tree, bool is_unpublished)
 /* It lives on the waiting thread's stack. */
 typedef struct waiter {
     uint64_t thread;
-    handle *root;   /* the lock that it waits for, */
-    uint64_t other; /* or else the thread */
+    double began;
+    handle *root;          /* the lock that it waits for, */
+    const obstacle *other; /* or else the thread */
     struct waiter *next;
 } waiter;
 
 static pobj_lock waiters_lock;
 static waiter *waiters;
 
-/* Under waiters_lock, so no thread in the list can give up a lock meanwhile. */
+/* Under waiters_lock, so no thread in the list can give up a lock meanwhile. But one that began to
+ * wait after another had seen its borrow may have ended that first. The other will look again. */
 static bool closes_a_ring(const waiter *newest)
 {
     const waiter *at = newest;
     for (const waiter *limit = newest; at && limit; limit = limit->next) {
         uint64_t word = at->root ? atomic_load(&at->root->lock_word) : 0;
-        uint64_t awaited = !at->root ? at->other : word & CASUAL ? 0 : holder_of(word);
-        if (awaited == newest->thread)
+        uint64_t awaited = !at->root ? at->other->thread : word & CASUAL ? 0 : holder_of(word);
+        const waiter *next = newest;
+        while (next && next->thread != awaited)
+            next = next->next;
+        if (next && !at->root && next->began >= at->other->last_look)
+            return false;
+        if (next == newest)
             return at != newest;
-        for (at = waiters; at && at->thread != awaited;)
-            at = at->next;
+        at = next;
     }
     return false;
 }
@@ -119,9 +125,16 @@ static void end_wait(waiter *entry)
     pobj_lock_drop(&waiters_lock);
 }
 
-int wait_for_thread(uint64_t other, thread *me, const char *caller)
+void begin_look(obstacle *found)
 {
-    waiter entry = {me->id, NULL, other, NULL};
+    found->last_look = pobj_clock();
+    if (!found->first_look)
+        found->first_look = found->last_look;
+}
+
+int wait_for_thread(const obstacle *found, thread *me, const char *caller)
+{
+    waiter entry = {.thread = me->id, .began = found->first_look, .other = found};
     if (begin_wait(&entry, caller) < 0)
         return -1;
     nap(10 * SHORTEST_NAP);
@@ -193,11 +206,11 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
 {
     tree_mark_used(root, false);
     stop_being_casual(root, me);
-    waiter entry = {me->id, root, 0, NULL};
+    waiter entry = {.thread = me->id, .began = pobj_clock(), .root = root};
     if (begin_wait(&entry, caller) < 0)
         return -1;
     int status = 1;
-    for (double began = pobj_clock(), waited = 0; !try_to_lock(root, me, waited >= STARVED);) {
+    for (double waited = 0; !try_to_lock(root, me, waited >= STARVED);) {
         uint64_t word = atomic_load(&root->lock_word);
         if ((status = word & JOINED ? 0 : refuse_hopeless_wait(word, me, caller) < 0 ? -1 : 1) < 1)
             break;
@@ -206,7 +219,7 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
         nap(waited < 16 * LONGEST_NAP ? SHORTEST_NAP + (uint32_t)waited / 16 : LONGEST_NAP);
         if ((status = PyErr_CheckSignals() < 0 ? -1 : 1) < 1)
             break;
-        waited = (pobj_clock() - began) * 1e6;
+        waited = (pobj_clock() - entry.began) * 1e6;
     }
     end_wait(&entry);
     if (status == 1)

@@ -55,7 +55,7 @@ static int await_hand_overs(handle *self, thread *me, closing *how)
         settle(self, how);
         if (is_freed(self) || !is_expected)
             break;
-        if (wait_for_thread(0, me, "close") < 0)
+        if (wait_for_thread(&(obstacle){0}, me, "close") < 0)
             return -1;
     }
     return 0;
@@ -63,15 +63,17 @@ static int await_hand_overs(handle *self, thread *me, closing *how)
 
 static int await_other_threads(handle *self, thread *me, closing *how)
 {
+    obstacle other = {0};
     /* One more round than seems needed: a use ends a moment before its thread claims the free. */
     for (unsigned quiet = 0, tries = 0; !is_freed(self) && quiet < 2;) {
+        begin_look(&other);
         survey found = survey_tree(self, me);
         bool is_busy = found.uses.others || found.freeing_thread ||
                        (found.arriving && !me->top && ++tries < MOST_TRIES);
         quiet = is_busy ? 0 : quiet + 1;
         settle(self, how);
-        uint64_t other = found.uses.others ? found.uses.other_thread : found.freeing_thread;
-        if (!is_freed(self) && wait_for_thread(other, me, "close") < 0)
+        other.thread = found.uses.others ? found.uses.other_thread : found.freeing_thread;
+        if (!is_freed(self) && wait_for_thread(&other, me, "close") < 0)
             return -1;
     }
     return 0;
@@ -143,6 +145,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
         return refuse(PyExc_ValueError, self, caller, "another handle holds it, or what it owns");
     if (is_used_only_once(self))
         return 1;
+    begin_look(&again->found);
     survey found = survey_tree(self, me);
     if (found.uses.views)
         return refuse(PyExc_BufferError, self, caller, "a view of its memory is alive");
@@ -152,7 +155,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
     if (found.uses.lost)
         return refuse(PyExc_RuntimeError, self, caller,
                       "a thread that did not survive the fork, or the exit, was using it");
-    again->other_thread = found.uses.other_thread;
+    again->found.thread = found.uses.other_thread;
     if (found.uses.others)
         return 0;
     closing how = {0};

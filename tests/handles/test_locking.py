@@ -1,6 +1,7 @@
 """G14: declared calls, closes and frees on several threads."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -45,6 +46,14 @@ def blocked(function, *arguments):
     assert thread.is_alive()
     yield
     thread.join()
+
+
+def would_deadlock(function):
+    try:
+        function()
+    except RuntimeError as error:
+        return "would deadlock" in str(error)
+    return False
 
 
 def test_g14_calls_and_frees_in_one_tree_never_overlap(one):
@@ -298,3 +307,41 @@ def test_a_child_of_fork_never_waits_for_a_thread_that_it_does_not_have(run):
         assert os.wait()[1] == 0
     """
     assert run(PROGRAM, program) == "True " * 4 + "7"
+
+
+@pytest.mark.parametrize("end", [lambda node: node.close(wait=True), lambda node: node.finish(0)])
+def test_a_wait_for_a_borrow_that_has_ended_is_in_no_ring(one, end):
+    def borrow_and_then_call(borrowed, locked, barrier):
+        with borrowed.borrow():
+            barrier.wait()
+            time.sleep(0.003)
+        return locked.use()
+
+    def lock_and_wait(borrowed, locked, barrier):
+        with locked.borrow(lock=True):
+            barrier.wait()
+            end(borrowed)
+
+    for _ in range(10):
+        both = one.Node(None), one.Node(None), threading.Barrier(2)
+        race(
+            functools.partial(borrow_and_then_call, *both), functools.partial(lock_and_wait, *both)
+        )
+
+
+@pytest.mark.parametrize("other_waits_for", ["a lock", "a borrow"])
+def test_a_ring_through_a_wait_for_a_borrow_is_an_error(one, other_waits_for):
+    a, b, barrier = one.Node(None), one.Node(None), threading.Barrier(2)
+    locks = other_waits_for == "a lock"
+
+    def cross(manager, wait):
+        with manager:
+            barrier.wait()
+            return would_deadlock(wait)
+
+    assert any(
+        race(
+            lambda: cross(a.borrow(lock=locks), lambda: b.close(wait=True)),
+            lambda: cross(b.borrow(), a.use if locks else lambda: a.close(wait=True)),
+        )
+    )
