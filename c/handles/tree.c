@@ -69,7 +69,9 @@ void tree_mark_used(handle *tree, bool is_unpublished)
 /* It lives on the waiting thread's stack. */
 typedef struct waiter {
     uint64_t thread;
+    const frame *frames;
     double began;
+    bool is_seen;          /* by the search for a ring */
     handle *root;          /* the lock that it waits for, */
     const obstacle *other; /* or else the thread */
     struct waiter *next;
@@ -78,24 +80,42 @@ typedef struct waiter {
 static pobj_lock waiters_lock;
 static waiter *waiters;
 
+static bool is_in_casual_free(const waiter *other, handle *root)
+{
+    for (const frame *each = other->frames; each; each = each->outer)
+        if (each->tree == root && each->permit == FREE_CASUAL)
+            return true;
+    return false;
+}
+
 /* Under waiters_lock, so no thread in the list can give up a lock meanwhile. But one that began to
  * wait after another had seen its borrow may have ended that first. The other will look again. */
-static bool closes_a_ring(const waiter *newest)
+static bool is_blocked_by(const waiter *one, const waiter *other)
 {
-    const waiter *at = newest;
-    for (const waiter *limit = newest; at && limit; limit = limit->next) {
-        uint64_t word = at->root ? atomic_load(&at->root->lock_word) : 0;
-        uint64_t awaited = !at->root ? at->other->thread : word & CASUAL ? 0 : holder_of(word);
-        const waiter *next = newest;
-        while (next && next->thread != awaited)
-            next = next->next;
-        if (next && !at->root && next->began >= at->other->last_look)
-            return false;
-        if (next == newest)
-            return at != newest;
-        at = next;
+    if (!one->root)
+        return one->other->thread == other->thread && other->began < one->other->last_look;
+    uint64_t word = atomic_load(&one->root->lock_word);
+    return word & CASUAL ? is_in_casual_free(other, one->root) : holder_of(word) == other->thread;
+}
+
+/* Whether a chain of waits leads from one waiter to the newest, which heads the list. */
+static bool leads_to(const waiter *from, waiter *newest)
+{
+    for (waiter *each = newest; each; each = each->next) {
+        if (each->is_seen || each->thread == from->thread || !is_blocked_by(from, each))
+            continue;
+        each->is_seen = true;
+        if (each == newest || leads_to(each, newest))
+            return true;
     }
     return false;
+}
+
+static bool closes_a_ring(waiter *newest)
+{
+    for (waiter *each = newest; each; each = each->next)
+        each->is_seen = false;
+    return leads_to(newest, newest);
 }
 
 static int begin_wait(waiter *entry, const char *caller)
@@ -134,7 +154,8 @@ void begin_look(obstacle *found)
 
 int wait_for_thread(const obstacle *found, thread *me, const char *caller)
 {
-    waiter entry = {.thread = me->id, .began = found->first_look, .other = found};
+    waiter entry = {
+        .thread = me->id, .frames = me->top, .began = found->first_look, .other = found};
     if (begin_wait(&entry, caller) < 0)
         return -1;
     nap(10 * SHORTEST_NAP);
@@ -206,7 +227,7 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
 {
     tree_mark_used(root, false);
     stop_being_casual(root, me);
-    waiter entry = {.thread = me->id, .began = pobj_clock(), .root = root};
+    waiter entry = {.thread = me->id, .frames = me->top, .began = pobj_clock(), .root = root};
     if (begin_wait(&entry, caller) < 0)
         return -1;
     int status = 1;

@@ -345,3 +345,24 @@ def test_a_ring_through_a_wait_for_a_borrow_is_an_error(one, other_waits_for):
             lambda: cross(b.borrow(), a.use if locks else lambda: a.close(wait=True)),
         )
     )
+
+
+def test_a_ring_through_a_free_in_a_tree_that_was_never_locked_is_an_error(one):
+    node, barrier, errors = one.Node(None), threading.Barrier(2), []
+
+    class Plain(po.Handle):
+        use = bind.function(lambda pointer: pointer)
+
+    class Child(
+        po.Handle, free=lambda _: (barrier.wait(), errors.append(would_deadlock(node.use)))
+    ):
+        pass
+
+    def call():
+        with node.borrow(lock=True):
+            barrier.wait()
+            errors.append(would_deadlock(root.use))
+
+    root = Plain(1)
+    race(Child(2, owner=root).close, call)
+    assert sorted(errors) == [False, True]
