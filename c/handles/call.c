@@ -211,7 +211,7 @@ static POBJ_APART int start_consuming(call *self, retry *again)
 
 static int enter(call *self)
 {
-    for (retry again = {0};; again.found.thread = 0) {
+    for (retry again = {0};; again.found.thread = 0, again.found.ending = NULL) {
         int status = take_locks_and_uses(self);
         if (POBJ_UNLIKELY(self->declared->keep || self->consumed) && status == 1 && !self->kept &&
             keep_arguments(self) < 0)

@@ -257,6 +257,7 @@ void tree_leave(handle *tree);
 /* What a close() or a consuming call found in its way when it last looked. */
 typedef struct {
     uint64_t thread; /* with a borrow or in a free, or zero if that is not known */
+    handle *ending;  /* if other threads have uses of it, or of what it owns */
     double first_look, last_look;
 } obstacle;
 

@@ -88,12 +88,24 @@ static bool is_in_casual_free(const waiter *other, handle *root)
     return false;
 }
 
+/* On the handle, or on one that it owns. */
+static bool is_in_call(const waiter *other, handle *ending)
+{
+    for (const frame *each = other->frames; ending && each; each = each->outer)
+        for (size_t i = 0; i < each->used_count; i++)
+            for (handle *used = each->used[i]; used; used = owner_of(used))
+                if (used == ending)
+                    return true;
+    return false;
+}
+
 /* Under waiters_lock, so no thread in the list can give up a lock meanwhile. But one that began to
  * wait after another had seen its borrow may have ended that first. The other will look again. */
 static bool is_blocked_by(const waiter *one, const waiter *other)
 {
     if (!one->root)
-        return one->other->thread == other->thread && other->began < one->other->last_look;
+        return (one->other->thread == other->thread && other->began < one->other->last_look) ||
+               is_in_call(other, one->other->ending);
     uint64_t word = atomic_load(&one->root->lock_word);
     return word & CASUAL ? is_in_casual_free(other, one->root) : holder_of(word) == other->thread;
 }

@@ -72,6 +72,7 @@ static int await_other_threads(handle *self, thread *me, closing *how)
                        (found.arriving && !me->top && ++tries < MOST_TRIES);
         quiet = is_busy ? 0 : quiet + 1;
         settle(self, how);
+        other.ending = found.uses.others ? self : NULL;
         other.thread = found.uses.others ? found.uses.other_thread : found.freeing_thread;
         if (!is_freed(self) && wait_for_thread(&other, me, "close") < 0)
             return -1;
@@ -155,6 +156,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
     if (found.uses.lost)
         return refuse(PyExc_RuntimeError, self, caller,
                       "a thread that did not survive the fork, or the exit, was using it");
+    again->found.ending = found.uses.others ? self : NULL;
     again->found.thread = found.uses.other_thread;
     if (found.uses.others)
         return 0;

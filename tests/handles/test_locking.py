@@ -366,3 +366,17 @@ def test_a_ring_through_a_free_in_a_tree_that_was_never_locked_is_an_error(one):
     root = Plain(1)
     race(Child(2, owner=root).close, call)
     assert sorted(errors) == [False, True]
+
+
+@pytest.mark.parametrize("consumes", [False, True])
+def test_a_ring_through_a_wait_for_a_call_is_an_error(one, consumes):
+    node, root, barrier = one.Node(None), one.Node(None), threading.Barrier(2)
+    child = one.Node(root)
+    call = bind.function(lambda _: (barrier.wait(), would_deadlock(node.use))[1], lock=False)
+
+    def end():
+        with node.borrow(lock=True):
+            barrier.wait()
+            return would_deadlock(lambda: root.finish(0) if consumes else root.close(wait=True))
+
+    assert any(race(lambda: call(child), end))
