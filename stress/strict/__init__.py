@@ -59,7 +59,8 @@ def _with_ctypes(has_argtypes: bool) -> Library:
 def _compiled(ffi: Any) -> Any:
     """Build the API-mode module, with a copy of the library inside it."""
     ffi.set_source("_strict", '#include "strict.h"')
-    source = CACHE / f"strict-{hashlib.sha256(HEADER.encode()).hexdigest()[:16]}" / "module.c"
+    digest = hashlib.sha256((HEADER + sys.version).encode())  # cffi's code depends on the build
+    source = CACHE / f"strict-{digest.hexdigest()[:16]}" / "module.c"
     if not source.exists():
         source.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:  # others may be writing it too
