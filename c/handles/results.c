@@ -125,8 +125,8 @@ int keep_arguments(call *self)
         (declared->keep &&
          (open_store(self, keeper) < 0 || run_keeping_hook(declared->keep, self) < 0)))
         return -1;
-    if (keeper)
-        join_trees(self, keeper);
+    if (given) /* which has the keeper's lock, if that has one */
+        join_trees(self, given);
     return 0;
 }
 

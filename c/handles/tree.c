@@ -255,14 +255,15 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
         waited = (pobj_clock() - entry.began) * 1e6;
     }
     end_wait(&entry);
-    if (status == 1)
-        restore_lapsed_holds(root, me);
     return status;
 }
 
 int tree_lock(handle *root, thread *me, const char *caller)
 {
-    return try_to_lock(root, me, false) ? 1 : wait_for_lock(root, me, caller);
+    int status = try_to_lock(root, me, false) ? 1 : wait_for_lock(root, me, caller);
+    if (status == 1)
+        restore_lapsed_holds(root, me);
+    return status;
 }
 
 int tree_lock_root_of(handle *tree, thread *me, const char *caller)

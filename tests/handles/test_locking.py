@@ -255,6 +255,54 @@ def test_such_a_free_may_itself_make_the_first_call_and_then_keeps_the_lock():
     root = None  # 3.13t never frees the class, whose free refers to it
 
 
+def test_it_keeps_the_lock_even_if_another_thread_joined_the_tree_meanwhile():
+    def free(pointer):
+        if pointer == 2:
+            joiner.start()
+            joiner.join(0.002)  # long enough for it to get the first turn, most times
+            root.use()
+            stack.enter_context(blocked(root.use))
+
+    class Plain(po.Handle, free=free):
+        use = bind.function(int)
+        hold = bind.function(max, ..., bind.kept)
+
+    for _ in range(5):
+        with Plain(3) as keeper, Plain(1) as root:
+            joiner = threading.Thread(target=keeper.hold, args=[root])
+            with contextlib.ExitStack() as stack:
+                Plain(2, root).close()
+            joiner.join()
+    root = None  # 3.13t never frees the class, whose free refers to it
+
+
+def test_close_waits_for_a_free_that_a_drop_has_begun():
+    inside, leave = threading.Event(), threading.Event()
+
+    class Made(po.Handle, free=lambda _: (inside.set(), leave.wait())):
+        __init__ = bind.constructor(lambda: 1)
+
+    threading.Thread(target=Made, daemon=True).start()
+    inside.wait()
+    with blocked(Made.find(1).close):
+        leave.set()
+
+
+def test_g14_a_part_of_a_shared_handle_has_one_lock_with_what_it_keeps(one):
+    class Shared(po.Handle, free=id, threads="shared"):
+        pass
+
+    class Part(po.Handle):
+        hold = bind.function(lambda *_: None, ..., bind.kept)
+        use = bind.function(id)
+
+    with Shared(1) as shared:
+        part, item = Part.of(2, owner=shared), one.Node(None)
+        part.hold(item)
+        with meanwhile(item.borrow(lock=True)) as leave, blocked(part.use):
+            leave.set()
+
+
 PROGRAM = """
 import os, signal, threading
 from stress.strict import WAYS, binding
