@@ -259,8 +259,11 @@ static POBJ_APART int check_self(const Function *declared, PyObject *self)
 POBJ_HOT POBJ_APART PyObject *run_call(Function *declared, PyObject *blank, PyObject *const *args,
                                        Py_ssize_t count)
 {
-    call self; /* its arrays are left as they are */
-    memset(&self, 0, offsetof(call, spare));
+    call self; /* set member by member, since a memset of this size is slow on some processors */
+    self.first = NULL;
+    self.kept = NULL;
+    self.part_address = self.use_count = self.root_count = 0;
+    self.owned_values = self.consumed = self.kept_handles = self.released = 0;
     self.self = blank;
     if (count < declared->fewest || count > declared->most)
         return refuse_count(declared, count);

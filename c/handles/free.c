@@ -241,9 +241,11 @@ POBJ_HOT void free_dropped(handle *self)
                           memory_order_release);
     if (state & HANDLE_HELD_OFF)
         atomic_fetch_sub(&handles_held_off, 1);
+    /* No call can get past a closed handle to a lock that is its alone. */
+    bool is_alone = self->tree == self && !self->joined && !atomic_load(&self->joiners);
     PyObject_GC_Track(Py_NewRef(wrapper_of(self)));
     wrapper_list next = {0};
-    if (carry_out(self, false, &next, NULL) && (self->top != self || next.count))
+    if (carry_out(self, is_alone, &next, NULL) && (self->top != self || next.count))
         settle_all(owner_of(self), &next, NULL);
 }
 

@@ -93,6 +93,8 @@ int close_explicitly(handle *self, bool wait)
     bool locks = self->tree && tree_is_used(self->tree);
     if (locks && tree_lock_root_of(self->tree, me, "close") < 0)
         return -1;
+    uint64_t freeing = atomic_load(&self->freed_by); /* which free_dropped() may do unlocked */
+    wait |= locks && freeing && freeing != me->id;
     if (is_open(self) && atomic_load(&self->owned_count))
         call_close_methods(self, &how);
     close_quietly(self, &how);
