@@ -103,6 +103,11 @@ class Reader(Transaction):
 _writing: set[int] = set()  # the threads that have a Writer: a second one would wait forever
 
 
+def _begun(status: int, *_: Any) -> None:
+    _ok(status)
+    _writing.add(threading.get_ident())  # in the check, which no abort can come before
+
+
 def _abort(txn: Any) -> None:
     _writing.discard(threading.get_ident())
     lib.mdb_txn_abort(txn)
@@ -116,6 +121,7 @@ def _committed(status: int, _: Any) -> None:
 class Writer(Transaction, free=_abort):
     """It waits for the one before it. Its values are copies, since the next write may move them."""
 
+    _begin = bind.constructor(lib.mdb_txn_begin, Environment, ..., ..., bind.out, check=_begun)
     _put = bind.function(lib.mdb_put, check=_ok)
     _delete = bind.function(lib.mdb_del, check=_ok)
     _value = bind.function(lambda _, size, start: read(start, size))
@@ -126,7 +132,6 @@ class Writer(Transaction, free=_abort):
         if self._is_second():  # declared, so that it first runs the aborts left to this thread
             raise Error("this thread has a Writer already")
         self._begin(environment, None, 0)
-        _writing.add(threading.get_ident())
 
     def __setitem__(self, key: bytes, value: bytes) -> None:
         self._put(self.owner.table, _span(key), _span(value), 0)

@@ -1,5 +1,6 @@
 """The LMDB example."""
 
+import sys
 import tempfile
 
 import pytest
@@ -110,3 +111,16 @@ def test_threads_take_turns_to_write(lmdb, make):
 
     race(append, append, rounds=100)
     assert len(lmdb.Reader(env)[b"empty"]) == 200
+
+
+def test_a_thread_can_write_again_after_a_close_that_came_as_its_writer_began(lmdb, make):
+    env = make()
+
+    def close_in_the_check(frame, event, _):
+        if event == "call" and frame.f_code is lmdb._ok.__code__:
+            sys.setprofile(None)
+            race(env.close)
+
+    sys.setprofile(close_in_the_check)
+    assert lmdb.Writer(env).closed
+    assert lmdb.Reader(make())[b"a"] == b"one"
