@@ -232,7 +232,7 @@ def test_frees_in_a_tree_that_was_never_locked_do_not_wait_and_the_first_call_wa
         use = bind.function(id)
 
     root = Plain(1)
-    (thread := threading.Thread(target=Plain(2, root).close)).start()
+    (thread := threading.Thread(target=Plain(2, root).close, daemon=True)).start()
     inside.wait()
     Plain(3, root).close()
     assert Plain.find(3) is None

@@ -138,7 +138,10 @@ def test_g13_close_waits_for_a_child_that_another_thread_is_dropping():
 def test_g13_an_item_is_freed_if_its_holder_goes_just_after_it_was_seen(how):
     holder, item = Locked(1), Locked(2)
     holder.item = item
-    closing = Paused("holders: looked", item.close)
+    # close() would look a second time, so the end of a borrow makes it idle.
+    (borrow := item.borrow()).__enter__()
+    item.close()
+    closing = Paused("holders: looked", lambda: borrow.__exit__(None, None, None))
     if how == "freed":
         holder.close()
     else:

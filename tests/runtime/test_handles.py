@@ -143,6 +143,16 @@ def test_close_closes_all_that_is_owned_and_a_borrow_holds_off_the_frees():
     assert Thing(4).pointer == 4 and leaf.owner is left
 
 
+def test_a_borrowed_owner_outlasts_the_last_that_it_owns():
+    Thing, freed = family()
+    root = Thing(1)
+    child = Thing(2, root)
+    with root.borrow():
+        root.close()
+        assert child.closed and freed == [2]
+    assert freed == [2, 1]
+
+
 def test_a_borrow_that_is_dropped_without_its_exit_ends():
     Thing, freed = family()
     thing = Thing(1)
