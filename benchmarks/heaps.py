@@ -71,7 +71,7 @@ def run(effort: Effort) -> Iterator[Row]:
             ours, plain = ([each[key] for each in found] for found in figures.values())
             yield Row(f"{work}, {objects:,} objects", "plain", ours, plain, unit, at_most=limit)
 
-    for work, code, is_global, limit in [
+    for work, code, is_global, at_most in [
         ("Read an attribute", "obj.note", False, 1.3),
         ("The same through a global", "obj.note", True, None),
         ("Call a method", "obj.method()", False, 1.3),
@@ -82,7 +82,7 @@ def run(effort: Effort) -> Iterator[Row]:
             obj.note = 1
             sides[side] = statement("\n".join([code] * 10), effort, is_global, obj=obj)
         times = interleave(sides, effort.rounds)
-        yield Row(f"{work}, ten times", "plain", times["ours"], times["plain"], at_most=limit)
+        yield Row(f"{work}, ten times", "plain", times["ours"], times["plain"], at_most=at_most)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ class ProcessMesh:
         if count > 1:
             raise ValueError(f"rank {rank} is repeated in the mesh: each id may appear once")
         self._grid = grid
-        self._key = tuple(ranks), grid.shape, _names(dim_names, grid.ndim)
+        shape: tuple[int, ...] = grid.shape
+        self._key = tuple(ranks), shape, _names(dim_names, grid.ndim)
         self._hash = hash(self._key)
         self._positions = dict(zip(ranks, np.ndindex(grid.shape), strict=True))
 

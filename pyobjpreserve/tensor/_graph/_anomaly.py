@@ -17,6 +17,7 @@ from . import _modes
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FINITE, _INFINITE, _NAN = range(3)
+_NUMERIC: tuple[type[Any], ...] = (np.ndarray, np.generic, float)
 
 
 class detect_anomaly:
@@ -66,7 +67,7 @@ def worst(values: Iterable[Any]) -> int:
     found = _FINITE
     for value in values:
         array = value._peek_array() if is_tensor(value) and value.has_data else value
-        if isinstance(array, (np.ndarray, np.generic, float)) and not np.isfinite(array).all():
+        if isinstance(array, _NUMERIC) and not np.isfinite(array).all():
             found = max(found, _NAN if np.isnan(array).any() else _INFINITE)
     return found
 
