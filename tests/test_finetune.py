@@ -95,6 +95,9 @@ def run(tmp_path):
         command = [sys.executable, "-W", "error", SCRIPT, "--model", ".", "--length", "8"]
         command += ["--rate", "0.01", "--threads", "2", *options, "text.txt"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        if stop is not None:  # a shell's background job would hand down SIGINT as ignored
+            heed = f"signal.signal({stop:d}, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+            command = [sys.executable, "-c", f"import os, signal, sys; {heed}", *command]
         with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
             if stop is not None:
                 next(line for line in process.stdout if line.startswith("step"))

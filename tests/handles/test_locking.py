@@ -414,6 +414,7 @@ def test_a_ring_through_a_free_in_a_tree_that_was_never_locked_is_an_error(one):
     root = Plain(1)
     race(Child(2, owner=root).close, call)
     assert sorted(errors) == [False, True]
+    node = None  # on 3.13t, the class and so its closure are immortal
 
 
 @pytest.mark.parametrize("consumes", [False, True])
