@@ -53,11 +53,16 @@ def debian_archive() -> str:
     )
 
 
-def mend_ctypes(source: Path) -> None:
-    """In 3.13 it sets a flag of the type anew for each instance, so any two threads race there."""
-    path = source / "Modules" / "_ctypes" / "_ctypes.c"
-    old, test = "    info->flags |= DICTFLAG_FINAL;", "    if (!(info->flags & DICTFLAG_FINAL))"
-    path.write_text(path.read_text(encoding="utf-8").replace(old, test + old), encoding="utf-8")
+def mend(source: Path) -> None:
+    """Take out two races that CPython 3.13 has with itself, even without our code."""
+    final = " info->flags |= DICTFLAG_FINAL;"  # set on the type anew for each instance
+    for name, old, new in [
+        ("Modules/_ctypes/_ctypes.c", final, f" if (!(info->flags & DICTFLAG_FINAL)){final}"),
+        ("Objects/memoryobject.c", "self->exports++", "_Py_atomic_add_ssize(&self->exports, 1)"),
+        ("Objects/memoryobject.c", "self->exports--", "_Py_atomic_add_ssize(&self->exports, -1)"),
+    ]:
+        path = source / name
+        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
 
 
 def fetch_source() -> None:
@@ -80,7 +85,7 @@ def fetch_source() -> None:
                 raise Failed("could not fetch the source of CPython", finished.story)
         with tarfile.open(next(folder.glob("*.orig.tar.xz"))) as archive:
             archive.extractall(folder, filter="data")
-        mend_ctypes(unpacked := next(folder.glob("Python-*")))
+        mend(unpacked := next(folder.glob("Python-*")))
         unpacked.rename(SOURCE)
 
 
