@@ -1,8 +1,9 @@
 /* What a declared call does with what C gives back, and with what C keeps.
  *
- * A new pointer gets its handle before any Python code can run, and a failure from then on closes
- * that handle. So no exception or interrupt can leak it. All of this happens while the call has its
- * locks and uses, on the calling thread. */
+ * The check comes first, since a library may show a failure with a pointer that is not new at all,
+ * such as a static object. Whatever the check does, each new pointer then gets its handle, and a
+ * call that has failed closes that. So no exception or interrupt can leak it. All of this happens
+ * while the call has its locks and uses, on the calling thread. */
 #include "declared.h"
 
 handle *find_above(const call *self, handle *start, PyTypeObject *cls)
@@ -255,7 +256,7 @@ void note_failure(call *self)
 {
     PyObject *error = PyErr_GetRaisedException();
     if (!fail_frame(&self->frame, error))
-        Py_DECREF(error); /* what comes of a failed callback says less than that does */
+        Py_DECREF(error); /* what comes of a failed callback or check says less than that does */
 }
 
 /* Reads each output, and gives the new pointers their handles even if something else has failed. */
@@ -310,11 +311,12 @@ PyObject *make_result(call *self, PyObject *returned)
 {
     const Function *declared = self->declared;
     PyObject *values[MOST_ARGUMENTS], *result = NULL;
+    if (declared->check && !self->frame.error && run_hook(declared->check, returned, self) < 0)
+        note_failure(self);
     self->me->unlisted++;
     uint32_t created = own_outputs(self, returned, values);
     if (!self->frame.error) {
-        if ((!declared->check || run_hook(declared->check, returned, self) == 0) &&
-            (!declared->let_go || run_keeping_hook(declared->let_go, self) == 0))
+        if (!declared->let_go || run_keeping_hook(declared->let_go, self) == 0)
             result = convert_outputs(self, values);
         if (!result)
             note_failure(self);

@@ -66,6 +66,15 @@ def test_errors_name_their_cause(cairo):
         cairo.Context(cairo.font("sans"))
 
 
+def test_threads_that_get_the_same_static_object_in_error_each_hear_the_cause(cairo):
+    def fail():
+        for _ in range(2000):
+            with pytest.raises(cairo.Error, match="invalid value"):
+                cairo.ImageSurface(-1, 1)
+
+    race(fail, fail)
+
+
 def test_a_pdf_is_whole_after_a_close_or_a_drop(cairo):
     closed, dropped = io.BytesIO(), io.BytesIO()
     with cairo.PDFSurface(closed, 10, 10) as surface:
