@@ -44,7 +44,7 @@ static int unpack(Function *self, PyObject *description)
         self->needs_more |= each->owner && each->owner != Py_Ellipsis;
     }
     self->needs_more |= !self->is_reentrant;
-    self->reads_new |= self->keep || self->output_count > 1;
+    self->reads_new |= self->check || self->keep || self->output_count > 1;
     self->is_plain = !self->check && !self->let_go && self->outputs[0].cell < 0 &&
                      self->outputs[0].kind == RESULT_PLAIN;
     /* Interned for good, so that a handle can remember its last call without a count. */

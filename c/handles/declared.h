@@ -49,7 +49,7 @@ typedef struct {
     int fewest, most; /* of Python's arguments */
     int locks, is_reentrant, is_free;
     bool makes_handle;
-    bool reads_new;  /* other code runs after a new pointer has its handle */
+    bool reads_new;  /* other code runs while a new pointer is in hand */
     bool needs_more; /* than Python's arguments, before C can be called */
     bool is_plain;   /* what C returns is the result, unchecked */
     int parameter_count, output_count;

@@ -192,10 +192,9 @@ static bool carry_out(handle *self, bool locked, wrapper_list *next, closing *ho
     if (is_left_to_creator(self, me))
         return false;
     bool takes_hold = self->tree && !locked;
-    free_permit permit = takes_hold ? tree_ask_to_free(self, me, how) : FREE_LOCKED;
-    if (permit == FREE_LEFT)
+    if (takes_hold && !tree_ask_to_free(self, me, how))
         return false;
-    frame inside = {.outer = me->top, .tree = takes_hold ? self->tree : NULL, .permit = permit};
+    frame inside = {.outer = me->top, .tree = takes_hold ? self->tree : NULL};
     me->top = &inside;
     /* Release: the allocator orders it before any reuse of the address, which table.c asks about.
      */
@@ -204,10 +203,10 @@ static bool carry_out(handle *self, bool locked, wrapper_list *next, closing *ho
     call_free(self->kind, self->pointer, wrapper_of(self), asker);
     finish(self, next); /* which can run finalizers, and they may lock the tree too */
     me->top = inside.outer;
+    if (takes_hold) /* before any other code runs, since no frame lists the hold now */
+        unlock_tree(self->tree, me, how);
     if (inside.error)
         report_error(asker, inside.error, wrapper_of(self));
-    if (takes_hold && inside.permit != FREE_LAPSED)
-        unlock_tree(self->tree, me, how);
     return true;
 }
 

@@ -1,5 +1,5 @@
-/* The native side of a Handle, and the floors of this folder. A file calls only those on the floors
- * before its own. Python's side is reached through `helpers`, and c/python calls in through the
+/* The native side of a Handle, and the floors of this folder. A file calls only those that are
+ * listed before it. Python's side is reached through `helpers`, and c/python calls in through the
  * hooks that handles_setup() sets. Everything here needs an attached thread.
  *
  * A handle is born with its wrapper. Whoever has a use of a handle also holds its wrapper. */
@@ -119,6 +119,20 @@ static inline bool has_free(handle *self)
     return !self->is_part && kind_item(self->kind, KIND_FREE) != Py_None;
 }
 
+/* Its memory belongs to an owner, and so outlives the handle. */
+static inline bool is_inside_owner(handle *self)
+{
+    return self->is_found && !has_free(self) && self->top != self;
+}
+
+/* The nearest handle that frees memory, from this one up through its owners; or else the last. */
+static inline handle *nearest_with_free(handle *self)
+{
+    while (!has_free(self) && self->top != self)
+        self = owner_of(self);
+    return self;
+}
+
 static inline bool is_counted(PyObject *kind) { return kind_item(kind, KIND_RETAIN) != Py_None; }
 
 static inline bool is_inherited(handle *self)
@@ -138,9 +152,6 @@ void restore_signal_action(int number);
 
 /* ---- threads.c ---- */
 
-/* What a free has of its tree's lock: see tree.c. */
-typedef enum { FREE_LOCKED, FREE_CASUAL, FREE_LAPSED, FREE_LEFT } free_permit;
-
 /* A declared call or a free that a thread is inside. It lives on that thread's stack. */
 typedef struct frame {
     struct frame *outer;
@@ -148,7 +159,6 @@ typedef struct frame {
     handle **used;   /* the handles of which it has a use */
     size_t used_count;
     handle *tree; /* of which a free has a hold */
-    free_permit permit;
 } frame;
 
 typedef struct {
@@ -243,8 +253,9 @@ void tree_mark_used(handle *tree, bool is_unpublished);
 int tree_lock(handle *root, thread *me, const char *caller);
 /* The same for one tree alone. 0, or -1 with an exception. */
 int tree_lock_root_of(handle *tree, thread *me, const char *caller);
-/* Gets leave to free a due handle, without waiting, or leaves it to the lock's holder. */
-free_permit tree_ask_to_free(handle *due, thread *me, bool even_if_mine);
+/* Takes a hold for a due handle's free, without waiting. False if it has left that to the holder.
+ */
+bool tree_ask_to_free(handle *due, thread *me, bool even_if_mine);
 /* Gives up one hold, and returns NULL. But if it is the last and frees have been left, it keeps the
  * hold and returns those, each with a reference to its wrapper. */
 handle *tree_unlock(handle *tree, thread *me);
@@ -252,6 +263,9 @@ handle *tree_unlock(handle *tree, thread *me);
 handle *tree_take_left(handle *tree);
 /* Gives two trees one lock from now on. The caller holds both, and goes on doing so. */
 void tree_join(handle *one, handle *other);
+/* The same for a handle that no other thread can reach yet, and a tree that the caller need not
+ * hold. */
+void tree_join_at_birth(handle *newborn, handle *tree);
 /* For a handle's destruction. */
 void tree_leave(handle *tree);
 /* What a close() or a consuming call found in its way when it last looked. */
@@ -277,9 +291,10 @@ extern ptrdiff_t unfreed_garbage;
 /* A new reference to the wrapper, or NULL. A handle whose free is running counts if any_freeing is
  * set, or if it runs on this thread. */
 PyObject *table_find(PyObject *family, uintptr_t address, bool any_freeing);
-/* Enters a handle that has its address and kind. 1 if it did. 0 if an open handle has the address,
- * and *rival is then a new reference to its wrapper. -1 with an exception. `is_new` says that the
- * caller knows the pointer to be a new one. */
+/* Enters a handle that has its address and kind. `is_new` says that the caller knows the pointer to
+ * be a new one. 0 if an open handle has the address, and *rival is then a new reference to its
+ * wrapper. 1 if it did, and *rival is then NULL, or such a reference to a closed handle through
+ * which a call may still reach the same object. -1 with an exception. */
 int table_enter(handle *self, bool is_new, PyObject **rival);
 void table_remove(handle *self);
 /* Adds every ready handle that passes the test, which runs under the handle's lock. */
@@ -406,6 +421,13 @@ enum {
     TAKE_A_USE = 16, /* for the caller, which goes on reading the pointer */
 };
 
+/* What became of a pointer. It begins as zeros. */
+typedef struct {
+    bool is_created;
+    /* New references, if a declared call has failed to give it a handle and so must free it. */
+    PyObject *loose, *kind;
+} taking;
+
 extern pobj_type handle_type;
 /* Hooks for garbage.c: what each watch calls back, and the tp_dealloc of each class of handles. */
 extern PyObject *watch_callback;
@@ -414,11 +436,12 @@ void prepare_class(PyTypeObject *cls);
 POBJ_COLD int refuse_second_pointer(handle *self);
 /* A new reference to the class's __handle__. NULL with an exception. */
 PyObject *kind_of(PyTypeObject *cls);
-/* Gives a blank handle its pointer. If that fails, the pointer is freed only with TAKE_NEW. */
-int take_pointer(PyObject *wrapper, PyObject *pointer, PyObject *owner, int options);
+/* Gives a blank handle its pointer. 0, or -1 with an exception. */
+int take_pointer(PyObject *wrapper, PyObject *pointer, PyObject *owner, int options,
+                 taking *outcome);
 /* Finds the handle of a pointer, or creates it. None for NULL. */
 PyObject *find_or_create(PyTypeObject *cls, PyObject *pointer, PyObject *owner, int options,
-                         bool *created);
+                         taking *outcome);
 /* Gives a handle a watch in place of one that has been cleared. 0, or -1 with an exception. */
 int renew_watch(handle *self);
 int take_setup(void);

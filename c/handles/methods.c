@@ -18,7 +18,7 @@ static int handle_init(PyObject *wrapper, PyObject *args, PyObject *kwargs)
         pointer = PyTuple_GET_ITEM(args, 0);
     else if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|O:Handle", keywords, &pointer, &owner))
         return -1;
-    return handle_of(wrapper) ? take_pointer(wrapper, pointer, owner, 0) : -1;
+    return handle_of(wrapper) ? take_pointer(wrapper, pointer, owner, 0, &(taking){0}) : -1;
 }
 
 static PyObject *of_method(PyObject *cls, PyObject *const *args, Py_ssize_t count, PyObject *names)
@@ -33,7 +33,7 @@ static PyObject *of_method(PyObject *cls, PyObject *const *args, Py_ssize_t coun
              parse_fast_call(args, count, names, "O|O$p:of", keywords, &pointer, &owner, &steal) <
                  0)
         return NULL;
-    return find_or_create((PyTypeObject *)cls, pointer, owner, steal ? TAKE_NEW : 0, &(bool){0});
+    return find_or_create((PyTypeObject *)cls, pointer, owner, steal ? TAKE_NEW : 0, &(taking){0});
 }
 
 static PyObject *find_in(PyObject *family, PyObject *const *args, Py_ssize_t count, PyObject *names)

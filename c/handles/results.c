@@ -1,9 +1,11 @@
 /* What a declared call does with what C gives back, and with what C keeps.
  *
- * The check comes first, since a library may show a failure with a pointer that is not new at all,
- * such as a static object. Whatever the check does, each new pointer then gets its handle, and a
- * call that has failed closes that. So no exception or interrupt can leak it. All of this happens
- * while the call has its locks and uses, on the calling thread. */
+ * A new pointer gets its handle before any Python code can run, and a failure from then on closes
+ * that handle. So no exception or interrupt can leak it. All of this happens while the call has its
+ * locks and uses, on the calling thread.
+ *
+ * A library may show a failure with a pointer that is not new at all, such as a static object. So
+ * the check runs even if the pointer could not be given a handle, and its exception comes first. */
 #include "declared.h"
 
 handle *find_above(const call *self, handle *start, PyTypeObject *cls)
@@ -119,8 +121,8 @@ int keep_arguments(call *self)
         return declared->keep ? -1 : 0;
     }
     /* The memory of a part outlives its handle, for as long as the owner that frees it. */
-    while (keeper && !has_free(keeper) && keeper->top != keeper)
-        keeper = owner_of(keeper);
+    if (keeper)
+        keeper = nearest_with_free(keeper);
     self->part_address = keeper == given ? 0 : given->address;
     if (inherit_from_consumed(self, keeper) < 0 ||
         (declared->keep &&
@@ -214,8 +216,8 @@ static bool gets_a_use(const call *self, const output *rule)
     return self->declared->reads_new && is_new(rule);
 }
 
-/* The handle of an output, or None for NULL. */
-static PyObject *make_handle(const call *self, const output *rule, PyObject *value, bool *created)
+/* The handle of an output, or None for NULL. A new one may be closed already. */
+static PyObject *make_handle(const call *self, const output *rule, PyObject *value, taking *outcome)
 {
     static const int options[] = {
         [RESULT_NEW] = TAKE_NEW, [RESULT_PART] = TAKE_PART, [RESULT_SELF] = TAKE_NEW};
@@ -229,22 +231,27 @@ static PyObject *make_handle(const call *self, const output *rule, PyObject *val
     PyObject *owning = owner ? wrapper_of(owner) : Py_None, *made = NULL;
     int how = options[rule->kind] | TAKE_DECLARED | (gets_a_use(self, rule) ? TAKE_A_USE : 0);
     if (pointer && rule->kind == RESULT_SELF) {
-        *created = take_pointer(self->self, pointer, owning, how) == 0;
-        made = *created ? Py_NewRef(self->self) : NULL;
+        if (take_pointer(self->self, pointer, owning, how, outcome) == 0)
+            made = Py_NewRef(self->self);
     } else if (pointer) {
         PyObject *cls = choose_class(self, rule, pointer);
-        made = cls ? find_or_create((PyTypeObject *)cls, pointer, owning, how, created) : NULL;
+        made = cls ? find_or_create((PyTypeObject *)cls, pointer, owning, how, outcome) : NULL;
         Py_XDECREF(cls);
     }
     Py_XDECREF(pointer);
-    if (made && *created && !is_open(as_handle(made))) {
-        if (gets_a_use(self, rule))
-            end_use(as_handle(made), NULL);
-        Py_SETREF(made, PyErr_Format(PyExc_ValueError,
-                                     "%s(): the %s that was to own the result is closed",
-                                     self->declared->caller, Py_TYPE(owning)->tp_name));
-    }
     return made;
+}
+
+/* -1 with an exception if the owner has been closed during the call. */
+static int require_open_owner(const call *self, PyObject *made, const taking *outcome)
+{
+    handle *owner =
+        outcome->is_created && !is_open(as_handle(made)) ? owner_of(as_handle(made)) : NULL;
+    if (!owner || is_open(owner))
+        return 0;
+    PyErr_Format(PyExc_ValueError, "%s(): the %s that was to own the result is closed",
+                 self->declared->caller, Py_TYPE(wrapper_of(owner))->tp_name);
+    return -1;
 }
 
 static PyObject *first_item(PyObject *cell)
@@ -256,39 +263,51 @@ void note_failure(call *self)
 {
     PyObject *error = PyErr_GetRaisedException();
     if (!fail_frame(&self->frame, error))
-        Py_DECREF(error); /* what comes of a failed callback or check says less than that does */
+        Py_DECREF(error); /* what comes of a failed callback says less than that does */
 }
 
 /* Reads each output, and gives the new pointers their handles even if something else has failed. */
-static uint32_t own_outputs(call *self, PyObject *returned, PyObject **values)
+static void own_outputs(call *self, PyObject *returned, PyObject **values, taking *outcomes)
 {
-    uint32_t created = 0;
     for (int i = 0; i < self->declared->output_count; i++) {
         const output *rule = &self->declared->outputs[i];
+        outcomes[i] = (taking){0};
         values[i] = rule->cell < 0 ? Py_NewRef(returned) : first_item(self->values[rule->cell]);
-        if (values[i] && is_new(rule)) {
-            bool is_created = false;
-            Py_SETREF(values[i], make_handle(self, rule, values[i], &is_created));
-            created |= (uint32_t)(is_created && values[i]) << i;
-            if (self->kept && values[i] && values[i] != Py_None &&
-                keep_in(self, as_handle(values[i])) < 0)
+        if (values[i] && is_new(rule))
+            Py_SETREF(values[i], make_handle(self, rule, values[i], &outcomes[i]));
+        if (!values[i]) {
+            note_failure(self);
+        } else if (is_new(rule) && values[i] != Py_None) {
+            /* A handle that is closed keeps too, since its free may be left for later. */
+            if ((self->kept && keep_in(self, as_handle(values[i])) < 0) ||
+                require_open_owner(self, values[i], &outcomes[i]) < 0)
                 note_failure(self);
         }
-        if (!values[i])
-            note_failure(self);
     }
-    return created;
 }
 
-static PyObject *convert_outputs(call *self, PyObject **values)
+static void run_check(call *self, PyObject *returned)
+{
+    PyObject *earlier = self->frame.error;
+    self->frame.error = NULL;
+    if (run_hook(self->declared->check, returned, self) < 0)
+        note_failure(self);
+    if (earlier && !fail_frame(&self->frame, earlier))
+        Py_DECREF(earlier);
+}
+
+static PyObject *convert_outputs(call *self, PyObject **values, taking *outcomes)
 {
     const Function *declared = self->declared;
     for (int i = 0; i < declared->output_count; i++) {
         const output *rule = &declared->outputs[i];
-        if (rule->kind == RESULT_CALL)
+        if (rule->kind == RESULT_CALL) {
             Py_SETREF(values[i], PyObject_CallOneArg(rule->target, values[i]));
-        else if (rule->kind == RESULT_PART || rule->kind == RESULT_RETAINED)
-            Py_SETREF(values[i], make_handle(self, rule, values[i], &(bool){false}));
+        } else if (rule->kind == RESULT_PART || rule->kind == RESULT_RETAINED) {
+            Py_SETREF(values[i], make_handle(self, rule, values[i], &outcomes[i]));
+            if (require_open_owner(self, values[i], &outcomes[i]) < 0)
+                return NULL;
+        }
         if (!values[i])
             return NULL;
     }
@@ -307,31 +326,42 @@ static PyObject *convert_outputs(call *self, PyObject **values)
     return all;
 }
 
+static void let_go_of_output(call *self, const output *rule, PyObject *value, taking *outcome)
+{
+    closing how = {0};
+    bool is_lost = self->frame.error && is_new(rule) && outcome->is_created;
+    if (is_lost)
+        close_quietly(as_handle(value), &how);
+    if (gets_a_use(self, rule) && value && value != Py_None)
+        end_use(as_handle(value), is_lost ? &how : NULL);
+    if (POBJ_UNLIKELY(outcome->loose)) {
+        free_loose(outcome->kind, outcome->loose);
+        Py_DECREF(outcome->kind);
+        Py_DECREF(outcome->loose);
+    }
+    Py_XDECREF(how.errors); /* the call's own error says more */
+    Py_XDECREF(value);
+}
+
 PyObject *make_result(call *self, PyObject *returned)
 {
     const Function *declared = self->declared;
     PyObject *values[MOST_ARGUMENTS], *result = NULL;
-    if (declared->check && !self->frame.error && run_hook(declared->check, returned, self) < 0)
-        note_failure(self);
+    taking outcomes[MOST_ARGUMENTS];
+    bool is_checked = declared->check && !self->frame.error;
     self->me->unlisted++;
-    uint32_t created = own_outputs(self, returned, values);
+    own_outputs(self, returned, values, outcomes);
+    if (is_checked)
+        run_check(self, returned);
     if (!self->frame.error) {
         if (!declared->let_go || run_keeping_hook(declared->let_go, self) == 0)
-            result = convert_outputs(self, values);
+            result = convert_outputs(self, values, outcomes);
         if (!result)
             note_failure(self);
     }
     self->me->unlisted--;
-    for (int i = 0; i < declared->output_count; i++) {
-        closing how = {0};
-        bool is_lost = self->frame.error && (created >> i & 1);
-        if (is_lost)
-            close_quietly(as_handle(values[i]), &how);
-        if (gets_a_use(self, &declared->outputs[i]) && values[i] && values[i] != Py_None)
-            end_use(as_handle(values[i]), is_lost ? &how : NULL);
-        Py_XDECREF(how.errors); /* the call's own error says more */
-        Py_XDECREF(values[i]);
-    }
+    for (int i = 0; i < declared->output_count; i++)
+        let_go_of_output(self, &declared->outputs[i], values[i], &outcomes[i]);
     Py_DECREF(returned);
     return result;
 }

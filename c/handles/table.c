@@ -99,6 +99,17 @@ static bool is_being_born(handle *entry)
            !Py_IsFinalizing();
 }
 
+/* A new reference to the wrapper of a handle that has a lock in use and a free to come, or NULL. */
+static PyObject *hold_predecessor(handle *entry, PyObject *family, uintptr_t address)
+{
+    PyObject *wrapper = NULL;
+    for (; entry && !wrapper; entry = search(entry->next_in_table, family, address))
+        if ((atomic_load(&entry->state) & HANDLE_READY) && !atomic_load(&entry->freed_by) &&
+            entry->tree && tree_is_used(entry->tree))
+            wrapper = hold(&entry->head);
+    return wrapper;
+}
+
 typedef enum { ENTERED, TAKEN, BEING_BORN, BEING_FREED, STILL_OWNED, NO_MEMORY } outcome;
 
 static outcome try_to_enter(struct shard *shard, handle *self, bool is_new, PyObject **rival)
@@ -121,6 +132,8 @@ static outcome try_to_enter(struct shard *shard, handle *self, bool is_new, PyOb
         if (!is_new && !thread_is_lost(freeing))
             return BEING_FREED;
     }
+    if (entry && (!is_new || is_counted(self->kind)))
+        *rival = hold_predecessor(entry, kind_item(self->kind, KIND_FAMILY), self->address);
     self->next_in_table = *first;
     *first = self;
     shard->size++;

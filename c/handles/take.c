@@ -113,6 +113,16 @@ static void empty(handle *self)
     self->creator = NULL;
 }
 
+/* A part can get one handle after another, so its lock must last as long as its memory. */
+static handle *choose_tree(handle *self, handle *owner, int threads)
+{
+    if (owner && owner->tree)
+        return owner->tree;
+    if (threads == THREADS_SHARED)
+        return NULL;
+    return is_inside_owner(self) ? nearest_with_free(owner) : self;
+}
+
 static int fill(handle *self, const request *wanted)
 {
     handle *owner = wanted->owner;
@@ -125,7 +135,7 @@ static int fill(handle *self, const request *wanted)
     self->is_found = wanted->options & TAKE_FOUND;
     self->epoch = atomic_load(&pobj_fork_epoch);
     self->top = owner ? owner->top : self;
-    self->tree = owner && owner->tree ? owner->tree : threads == THREADS_SHARED ? NULL : self;
+    self->tree = choose_tree(self, owner, threads);
     if (self->tree && ((wanted->options & TAKE_DECLARED) || threads == THREADS_CREATOR ||
                        kind_item(self->kind, KIND_FREE_IS_DECLARED) == Py_True))
         tree_mark_used(self->tree, self->tree == self);
@@ -145,6 +155,8 @@ static int enter(handle *self, const request *wanted, bool is_new, PyObject **ri
         close_quietly(as_handle(*rival), NULL);
         Py_CLEAR(*rival);
     }
+    if (status > 0 && *rival && self->tree == self)
+        tree_join_at_birth(self, as_handle(*rival)->tree);
     return status;
 }
 
@@ -174,6 +186,15 @@ static void open_handle(handle *self, const request *wanted)
         settle(self, NULL);
 }
 
+/* A declared call frees it later, since its check may still read it. */
+static void give_up_pointer(const request *wanted, taking *outcome)
+{
+    if (wanted->options & TAKE_DECLARED)
+        *outcome = (taking){.loose = Py_NewRef(wanted->pointer), .kind = Py_NewRef(wanted->kind)};
+    else
+        free_loose(wanted->kind, wanted->pointer);
+}
+
 /* ---- __init__ ---- */
 
 /* 0, or -1 with an exception. *is_taken says that another handle will free the pointer. */
@@ -186,6 +207,7 @@ static int take(handle *self, const request *wanted, bool *is_taken)
     if (fill(self, wanted) == 0 && give_watch(self)) {
         if (enter(self, wanted, true, &rival) > 0) {
             open_handle(self, wanted);
+            Py_XDECREF(rival);
             return 0;
         }
         *is_taken = rival || PyErr_ExceptionMatches(PyExc_ValueError);
@@ -207,7 +229,8 @@ int refuse_second_pointer(handle *self)
     return -1;
 }
 
-int take_pointer(PyObject *wrapper, PyObject *pointer, PyObject *owner, int options)
+int take_pointer(PyObject *wrapper, PyObject *pointer, PyObject *owner, int options,
+                 taking *outcome)
 {
     request wanted = {.kind = kind_of(Py_TYPE(wrapper)), .pointer = pointer, .options = options};
     if (!wanted.kind)
@@ -220,9 +243,10 @@ int take_pointer(PyObject *wrapper, PyObject *pointer, PyObject *owner, int opti
     }
     if (status >= 0 && (status = use_owner(&wanted, owner)) == 0)
         status = take(as_handle(wrapper), &wanted, &is_taken);
+    outcome->is_created = status == 0;
     if (status < 0 && (options & TAKE_NEW) && wanted.address &&
         (!is_taken || is_counted(wanted.kind)))
-        free_loose(wanted.kind, pointer);
+        give_up_pointer(&wanted, outcome);
     if (wanted.owner)
         end_use(wanted.owner, NULL);
     Py_DECREF(wanted.kind);
@@ -238,23 +262,25 @@ static PyObject *create(PyTypeObject *cls, const request *wanted, bool *created)
     if (!self)
         return PyErr_NoMemory();
     atomic_init(&self->state, HANDLE_CLAIMED);
-    PyObject *wrapper = NULL;
-    if (fill(self, wanted) == 0 && enter(self, wanted, wanted->options & TAKE_NEW, &wrapper) > 0) {
+    PyObject *rival = NULL, *wrapper = NULL;
+    if (fill(self, wanted) == 0 && enter(self, wanted, wanted->options & TAKE_NEW, &rival) > 0) {
         POBJ_PAUSE("handle: entered");
         if ((wrapper = wrapper_allocate(cls, &self->head)))
             pobj_publish_wrapped(&self->head, wrapper);
-        if ((*created = wrapper && give_watch(self))) {
+        if ((*created = wrapper && give_watch(self)))
             open_handle(self, wanted);
-            return wrapper;
-        }
-        table_remove(self);
-        if (wrapper) {
-            Py_DECREF(wrapper);
-            return NULL;
-        }
+        else
+            table_remove(self);
+        Py_CLEAR(rival);
     }
-    empty(self);
-    pobj_discard(&self->head);
+    if (!wrapper) {
+        empty(self);
+        tree_leave(self);
+        pobj_discard(&self->head);
+        return rival;
+    }
+    if (!*created)
+        Py_CLEAR(wrapper);
     return wrapper;
 }
 
@@ -279,8 +305,9 @@ static PyObject *check_found(PyObject *wrapper, const request *wanted, PyObject 
     return NULL;
 }
 
-static PyObject *find_or_make(PyTypeObject *cls, request *wanted, PyObject *owner, bool *created)
+static PyObject *find_or_make(PyTypeObject *cls, request *wanted, PyObject *owner, taking *outcome)
 {
+    bool *created = &outcome->is_created;
     bool counted = is_counted(wanted->kind) && !(wanted->options & TAKE_PART),
          given = wanted->options & TAKE_NEW, has_one = given;
     PyObject *family = kind_item(wanted->kind, KIND_FAMILY);
@@ -296,25 +323,23 @@ static PyObject *find_or_make(PyTypeObject *cls, request *wanted, PyObject *owne
             Py_CLEAR(wrapper); /* closed just now, and so it will make way */
     }
     /* A caller of of() keeps what it gave if that fails. */
-    bool is_ours = wrapper ? counted
-                   : !given || (wanted->options & TAKE_DECLARED)
-                       ? counted || !PyErr_ExceptionMatches(PyExc_ValueError)
-                       : false;
-    if (has_one && !*created && is_ours)
-        free_loose(wanted->kind, wanted->pointer);
+    if (has_one && !wrapper && (!given || (wanted->options & TAKE_DECLARED)) &&
+        (counted || !PyErr_ExceptionMatches(PyExc_ValueError)))
+        give_up_pointer(wanted, outcome);
+    if (has_one && wrapper && !*created && counted)
+        free_loose(wanted->kind, wanted->pointer); /* the handle has a count of its own */
     if (wanted->owner)
         end_use(wanted->owner, NULL);
     return wrapper && !*created ? check_found(wrapper, wanted, owner) : wrapper;
 }
 
 PyObject *find_or_create(PyTypeObject *cls, PyObject *pointer, PyObject *owner, int options,
-                         bool *created)
+                         taking *outcome)
 {
     request wanted = {.kind = kind_of(cls),
                       .pointer = pointer,
                       .options = options | (options & TAKE_NEW ? 0 : TAKE_FOUND)};
     PyObject *wrapper = NULL;
-    *created = false;
     if (!wanted.kind)
         return NULL;
     if (options == TAKE_NEW && !is_counted(wanted.kind))
@@ -323,7 +348,7 @@ PyObject *find_or_create(PyTypeObject *cls, PyObject *pointer, PyObject *owner, 
     else if (native_type_of_class(cls) != &handle_type || (cls->tp_flags & Py_TPFLAGS_IS_ABSTRACT))
         PyErr_Format(PyExc_TypeError, "cannot create %s instances: it is abstract", cls->tp_name);
     else if ((wanted.form = read_pointer(pointer, &wanted.address)) >= 0)
-        wrapper = wanted.address ? find_or_make(cls, &wanted, owner, created) : Py_NewRef(Py_None);
+        wrapper = wanted.address ? find_or_make(cls, &wanted, owner, outcome) : Py_NewRef(Py_None);
     Py_DECREF(wanted.kind);
     return wrapper;
 }

@@ -10,7 +10,8 @@
  *    the first locker can wait for them.
  * 3. Two trees are joined by the thread that holds both. The lower root's word then says JOINED for
  *    good, and its holds and its list move to the other. A root keeps the memory of the one that it
- *    has joined, and ranks keep those chains short.
+ *    has joined, and ranks keep those chains short. A handle can also be born joined, to the
+ *    lock of a closed one for the same object.
  *
  * A waiter polls, detached, so no wake-up can be lost to a fork or a signal. After a millisecond it
  * sets WANTED, and then only such waiters may take the lock. */
@@ -80,12 +81,13 @@ typedef struct waiter {
 static pobj_lock waiters_lock;
 static waiter *waiters;
 
-static bool is_in_casual_free(const waiter *other, handle *root)
+/* While the root's word says CASUAL, these are all the holds that a thread has. */
+static uint64_t count_frees(const frame *frames, handle *root)
 {
-    for (const frame *each = other->frames; each; each = each->outer)
-        if (each->tree == root && each->permit == FREE_CASUAL)
-            return true;
-    return false;
+    uint64_t count = 0;
+    for (const frame *each = frames; each; each = each->outer)
+        count += each->tree == root;
+    return count;
 }
 
 /* On the handle, or on one that it owns. */
@@ -107,7 +109,8 @@ static bool is_blocked_by(const waiter *one, const waiter *other)
         return (one->other->thread == other->thread && other->began < one->other->last_look) ||
                is_in_call(other, one->other->ending);
     uint64_t word = atomic_load(&one->root->lock_word);
-    return word & CASUAL ? is_in_casual_free(other, one->root) : holder_of(word) == other->thread;
+    return word & CASUAL ? count_frees(other->frames, one->root) > 0
+                         : holder_of(word) == other->thread;
 }
 
 /* Whether a chain of waits leads from one waiter to the newest, which heads the list. */
@@ -193,28 +196,16 @@ static bool try_to_lock(handle *root, thread *me, bool starved)
     }
 }
 
-/* A casual free that goes on to lock its own tree must not wait for itself. */
-static void stop_being_casual(handle *root, thread *me)
+/* A casual free is still in the library when it locks its own tree. So it keeps its hold, which
+ * becomes the lock once the other threads' have ended. */
+static bool try_to_lock_from_free(handle *root, thread *me)
 {
-    for (frame *each = me->top; each; each = each->outer) {
-        if (each->tree != root || each->permit != FREE_CASUAL)
-            continue;
-        each->permit = FREE_LAPSED;
-        uint64_t word = atomic_load(&root->lock_word);
-        while (!swap(root, &word, holds_of(word) > 1 ? word - HOLD : lasting_flags(word))) {
-        }
-    }
-}
-
-/* Such a free goes back into the library afterwards, so it keeps the lock until it ends. */
-static void restore_lapsed_holds(handle *root, thread *me)
-{
-    for (frame *each = me->top; each; each = each->outer) {
-        if (each->permit == FREE_LAPSED && tree_root(each->tree) == root) {
-            each->permit = FREE_LOCKED;
-            atomic_fetch_add(&root->lock_word, HOLD);
-        }
-    }
+    uint64_t word = atomic_load(&root->lock_word);
+    while ((word & CASUAL) && holds_of(word) == count_frees(me->top, root))
+        if (swap(root, &word,
+                 (held_once(word, me->id) & ~(uint64_t)WANTED) + holds_of(word) * HOLD))
+            return true;
+    return false;
 }
 
 static int refuse_hopeless_wait(uint64_t word, thread *me, const char *caller)
@@ -238,12 +229,12 @@ static int refuse_hopeless_wait(uint64_t word, thread *me, const char *caller)
 static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
 {
     tree_mark_used(root, false);
-    stop_being_casual(root, me);
     waiter entry = {.thread = me->id, .frames = me->top, .began = pobj_clock(), .root = root};
     if (begin_wait(&entry, caller) < 0)
         return -1;
     int status = 1;
-    for (double waited = 0; !try_to_lock(root, me, waited >= STARVED);) {
+    for (double waited = 0;
+         !try_to_lock(root, me, waited >= STARVED) && !try_to_lock_from_free(root, me);) {
         uint64_t word = atomic_load(&root->lock_word);
         if ((status = word & JOINED ? 0 : refuse_hopeless_wait(word, me, caller) < 0 ? -1 : 1) < 1)
             break;
@@ -260,10 +251,7 @@ static POBJ_COLD int wait_for_lock(handle *root, thread *me, const char *caller)
 
 int tree_lock(handle *root, thread *me, const char *caller)
 {
-    int status = try_to_lock(root, me, false) ? 1 : wait_for_lock(root, me, caller);
-    if (status == 1)
-        restore_lapsed_holds(root, me);
-    return status;
+    return try_to_lock(root, me, false) ? 1 : wait_for_lock(root, me, caller);
 }
 
 int tree_lock_root_of(handle *tree, thread *me, const char *caller)
@@ -336,19 +324,32 @@ static POBJ_APART bool leave_to_holder(handle *root, uint64_t word, handle *due)
     return is_left;
 }
 
-free_permit tree_ask_to_free(handle *due, thread *me, bool even_if_mine)
+bool tree_ask_to_free(handle *due, thread *me, bool even_if_mine)
 {
     for (;;) {
         handle *root = tree_root(due->tree);
         uint64_t word = atomic_load(&root->lock_word), next = with_leave(word, me, even_if_mine);
         if (next && swap(root, &word, next))
-            return next & CASUAL ? FREE_CASUAL : FREE_LOCKED;
+            return true;
         if (!next && !(word & JOINED) && leave_to_holder(root, word, due))
-            return FREE_LEFT;
+            return false;
     }
 }
 
 /* ---- Joining ---- */
+
+static void point_to_root(handle *lower, handle *upper)
+{
+    pobj_weak_retain(&upper->head);
+    atomic_fetch_add(&upper->joiners, 1);
+    lower->joined = upper;
+}
+
+void tree_join_at_birth(handle *newborn, handle *tree)
+{
+    point_to_root(newborn, tree_root(tree));
+    atomic_store(&newborn->lock_word, JOINED | USED);
+}
 
 void tree_join(handle *one, handle *other)
 {
@@ -360,9 +361,7 @@ void tree_join(handle *one, handle *other)
         upper = tree_root(other);
     }
     upper->rank += upper->rank == lower->rank;
-    pobj_weak_retain(&upper->head);
-    atomic_fetch_add(&upper->joiners, 1);
-    lower->joined = upper;
+    point_to_root(lower, upper);
     /* The holds first: a borrow's hold can end on any thread, and must find itself there. */
     pobj_lock_take(&lower->head.lock);
     for (uint64_t word = atomic_load(&lower->lock_word);;) {

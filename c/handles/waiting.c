@@ -142,7 +142,7 @@ static bool is_used_only_once(handle *self)
 
 int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller, retry *again)
 {
-    if (self->is_part || (!has_free(self) && self->is_found && self->top != self))
+    if (self->is_part || is_inside_owner(self))
         return refuse(PyExc_ValueError, self, caller, "it is a part of its owner");
     if (has_outside_holder(self))
         return refuse(PyExc_ValueError, self, caller, "another handle holds it, or what it owns");

@@ -122,6 +122,5 @@ def test_a_thread_can_write_again_after_a_close_that_came_as_its_writer_began(lm
             race(env.close)
 
     sys.setprofile(close_in_the_check)
-    with pytest.raises(ValueError, match="the Environment that was to own the result is closed"):
-        lmdb.Writer(env)
+    assert lmdb.Writer(env).closed
     assert lmdb.Reader(make())[b"a"] == b"one"

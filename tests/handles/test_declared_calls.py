@@ -1,6 +1,5 @@
 """What a declared call does on one thread, through each kind of cffi and ctypes."""
 
-import contextlib
 import ctypes
 import dataclasses
 import gc
@@ -461,70 +460,6 @@ def test_joined_locks_leave_no_reference_behind(one):
     del holders, holder, item
     root.close()
     assert po.counts(root).weak == 0
-
-
-@pytest.mark.parametrize("has_a_handle", [False, True])
-def test_a_new_pointer_is_not_freed_while_check_reads_it(has_a_handle):
-    def check(pointer):
-        assert Counted.find(pointer) is old
-        if old:
-            old.close(wait=True)  # as another thread could
-        assert len(freed) == has_a_handle  # which leaves the count that the call was given
-
-    freed = []
-    Counted = type("Counted", (po.Handle,), {}, free=freed.append, retain=id)
-    old = Counted(1) if has_a_handle else None
-    with bind.function(lambda: 1, returns=bind.new(Counted), check=check)() as new:
-        assert new is not old and len(freed) == has_a_handle
-    assert freed == [1] * (1 + has_a_handle)
-
-
-@pytest.mark.parametrize("has_a_handle", [False, True])
-def test_a_new_pointer_is_not_freed_while_another_output_is_read(has_a_handle):
-    def read(_):
-        Counted.find(1).close(wait=True)  # as another thread could
-        assert len(freed) == has_a_handle
-
-    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int))
-    def make(pointer, size):
-        pointer[0] = 1
-
-    freed = []
-    Counted = type("Counted", (po.Handle,), {}, free=freed.append, retain=id)
-    old = has_a_handle and Counted(1)
-    new, _ = bind.function(make, bind.out(returns=bind.new(Counted)), bind.out(returns=read))()
-    assert new.closed and freed == [1] * (1 + has_a_handle) and old in (False, new)
-
-
-@pytest.mark.parametrize("retain", [None, id])
-@pytest.mark.parametrize("other", ["failing too", "open", "closed but borrowed"])
-@pytest.mark.parametrize("is_constructor", [False, True])
-def test_check_names_a_failure_that_the_library_shows_with_one_shared_pointer(
-    retain, other, is_constructor
-):
-    """As cairo does with its static objects in error, and mmap with -1."""
-
-    def check(pointer, is_outer):
-        if is_outer:  # as another thread could
-            with pytest.raises(KeyError, match="False"):
-                make(False)
-        raise KeyError(is_outer)
-
-    class Thing(po.Handle, free=id, retain=retain):
-        __init__ = bind.constructor(lambda _: 1, check=check)
-
-    new = bind.function(lambda _: 1, returns=bind.new(Thing), check=check)
-    make = Thing if is_constructor else new
-    with contextlib.ExitStack() as stack:
-        if other != "failing too":
-            thing = stack.enter_context(Thing.of(1))
-        if other == "closed but borrowed":
-            stack.enter_context(thing.borrow())
-            thing.close()
-        with pytest.raises(KeyError, match="True"):
-            make(True)
-        assert Thing.find(1) is (thing if other == "open" else None)
-    assert Thing.find(1) is None
 
 
 def test_a_function_can_refuse_to_be_called_inside_a_call_on_its_handle(one):

@@ -255,24 +255,42 @@ def test_such_a_free_may_itself_make_the_first_call_and_then_keeps_the_lock():
     root = None  # 3.13t never frees the class, whose free refers to it
 
 
-def test_it_keeps_the_lock_even_if_another_thread_joined_the_tree_meanwhile():
+@pytest.mark.parametrize("other_call", ["use", "hold"])
+def test_g14_no_call_that_was_waiting_gets_in_before_such_a_free_has_ended(other_call):
     def free(pointer):
         if pointer == 2:
-            joiner.start()
-            joiner.join(0.002)  # long enough for it to get the first turn, most times
+            other.start()
+            other.join(0.01)  # long enough for it to want the next turn
             root.use()
-            stack.enter_context(blocked(root.use))
+            events.append("freed")
 
     class Plain(po.Handle, free=free):
         use = bind.function(int)
-        hold = bind.function(max, ..., bind.kept)
 
-    for _ in range(5):
-        with Plain(3) as keeper, Plain(1) as root:
-            joiner = threading.Thread(target=keeper.hold, args=[root])
-            with contextlib.ExitStack() as stack:
-                Plain(2, root).close()
-            joiner.join()
+    events = []
+    roles = (..., bind.kept) if other_call == "hold" else ()
+    call = bind.function(lambda *_: events.append("called"), *roles)
+    with Plain(3) as keeper, Plain(1) as root:
+        other = threading.Thread(target=call, args=[keeper, root])
+        Plain(2, root).close()
+        other.join()
+    assert events == ["freed", "called"]
+    root = None  # 3.13t never frees the class, whose free refers to it
+
+
+def test_two_such_frees_cannot_both_make_the_first_call():
+    def free(pointer):
+        if pointer > 1:
+            barrier.wait()
+            errors.append(would_deadlock(root.use))
+
+    class Plain(po.Handle, free=free):
+        use = bind.function(int)
+
+    barrier, errors = threading.Barrier(2), []
+    with Plain(1) as root:
+        race(Plain(2, root).close, Plain(3, root).close)
+        assert sorted(errors) == [False, True] and root.use() == 1
     root = None  # 3.13t never frees the class, whose free refers to it
 
 
@@ -301,6 +319,56 @@ def test_g14_a_part_of_a_shared_handle_has_one_lock_with_what_it_keeps(one):
         part.hold(item)
         with meanwhile(item.borrow(lock=True)) as leave, blocked(part.use):
             leave.set()
+
+
+@pytest.mark.parametrize("how_it_ends", ["drop", "close"])
+def test_g14_the_next_handle_of_a_part_has_the_same_lock(one, how_it_ends):
+    class Part(po.Handle):
+        hold = bind.function(lambda *_: None, ..., bind.kept)
+        use = bind.function(id)
+
+    class Shared(po.Handle, free=id, threads="shared"):
+        part = bind.function(lambda _: 2, returns=bind.part(Part))
+
+    with Shared(1) as shared:
+        part, item = shared.part(), one.Node(None)
+        part.hold(item)
+        if how_it_ends == "close":
+            part.close()
+        del part
+        with meanwhile(item.borrow(lock=True)) as leave, blocked(shared.part().use):
+            leave.set()
+
+
+@pytest.mark.parametrize("returns", [bind.retained, bind.new, bind.part])
+@pytest.mark.parametrize("handles_between", [0, 2])
+def test_g14_a_handle_has_the_lock_of_a_closed_one_whose_call_goes_on(returns, handles_between):
+    class Counted(po.Handle, free=id, retain=id):
+        use = bind.function(id)
+
+    @contextlib.contextmanager
+    def closed_while_locked():
+        with (first := get()).borrow(lock=True):
+            first.close()
+            yield
+
+    get = bind.function(lambda: 1, returns=returns(Counted))
+    with meanwhile(closed_while_locked()) as leave:
+        for _ in range(handles_between):
+            get()
+        with blocked(get().use):
+            leave.set()
+
+
+def test_g14_the_next_handle_of_a_closed_item_has_its_keepers_lock(one):
+    class Counted(po.Handle, free=id, retain=id):
+        use = bind.function(id)
+
+    keeper, get = one.Node(None), bind.function(lambda: 1, returns=bind.retained(Counted))
+    with get() as item:
+        bind.function(lambda *_: None, ..., bind.kept)(keeper, item)
+    with meanwhile(keeper.borrow(lock=True)) as leave, blocked(get().use):
+        leave.set()
 
 
 PROGRAM = """

@@ -3,7 +3,8 @@
  *
  * A parent owns a child. Three threads each do one thing to either: a declared call, whose callback
  * may call, drop or close; a drop; a close; a borrow; or a call that consumes the child. The tree
- * may never have been locked before. At the end, whatever is closed must have been freed. */
+ * may never have been locked before, and a free's callback may then be the first to lock it.
+ * At the end, whatever is closed must have been freed. */
 
 #include "switches.pmh"
 
@@ -17,6 +18,7 @@
 #define WITHOUT_CONSUME_CAS 8     /* G14: a borrow can begin after consumption has counted the uses */
 #define WITHOUT_CONSUME_RETRY 9   /* deadlock: consumption keeps the lock while it awaits a borrow */
 #define WITHOUT_CLAIM 10          /* G13: two threads can both take on one free */
+#define WITHOUT_KEPT_HOLD 11      /* G14: a casual free lets go of its hold in order to make a call */
 
 #define PARENT 0
 #define CHILD 1
@@ -50,6 +52,12 @@ inline run_free(h, asked)
         assert(G14 && (!freeing || holder == CASUAL));
         freeing++
     }
+    if
+    :: skip
+    :: atomic { holder == CASUAL -> used = true } /* its callback makes the tree's first call */
+       when(removed == WITHOUT_KEPT_HOLD, atomic { holds--; when(!holds, holder = NOBODY) });
+       atomic { holds == (removed != WITHOUT_KEPT_HOLD) -> holder = _pid; holds = 1 }
+    fi;
     atomic { freeing--; freed[h] = true }
 }
 
