@@ -133,6 +133,9 @@ static inline handle *nearest_with_free(handle *self)
     return self;
 }
 
+/* A shared handle takes no lock, but it has the one of its parts. */
+static inline handle *lock_of(handle *self) { return self->tree ? self->tree : self; }
+
 static inline bool is_counted(PyObject *kind) { return kind_item(kind, KIND_RETAIN) != Py_None; }
 
 static inline bool is_inherited(handle *self)

@@ -1,6 +1,6 @@
 /* What a declared call does with what C gives back, and with what C keeps.
  *
- * A new pointer gets its handle before any Python code can run, and a failure from then on closes
+ * A new pointer gets its handle before any Python code can run, and a failure from then on ends
  * that handle. So no exception or interrupt can leak it. All of this happens while the call has its
  * locks and uses, on the calling thread.
  *
@@ -329,7 +329,9 @@ static PyObject *convert_outputs(call *self, PyObject **values, taking *outcomes
 static void let_go_of_output(call *self, const output *rule, PyObject *value, taking *outcome)
 {
     closing how = {0};
-    bool is_lost = self->frame.error && is_new(rule) && outcome->is_created;
+    /* Another call may have been given a counted handle meanwhile, so that is only dropped. */
+    bool is_lost = self->frame.error && is_new(rule) && outcome->is_created &&
+                   !(rule->kind == RESULT_NEW && is_counted(as_handle(value)->kind));
     if (is_lost)
         close_quietly(as_handle(value), &how);
     if (gets_a_use(self, rule) && value && value != Py_None)

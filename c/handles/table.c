@@ -105,7 +105,7 @@ static PyObject *hold_predecessor(handle *entry, PyObject *family, uintptr_t add
     PyObject *wrapper = NULL;
     for (; entry && !wrapper; entry = search(entry->next_in_table, family, address))
         if ((atomic_load(&entry->state) & HANDLE_READY) && !atomic_load(&entry->freed_by) &&
-            entry->tree && tree_is_used(entry->tree))
+            tree_is_used(lock_of(entry)))
             wrapper = hold(&entry->head);
     return wrapper;
 }

@@ -155,8 +155,8 @@ static int enter(handle *self, const request *wanted, bool is_new, PyObject **ri
         close_quietly(as_handle(*rival), NULL);
         Py_CLEAR(*rival);
     }
-    if (status > 0 && *rival && self->tree == self)
-        tree_join_at_birth(self, as_handle(*rival)->tree);
+    if (status > 0 && *rival && lock_of(self) == self)
+        tree_join_at_birth(self, lock_of(as_handle(*rival)));
     return status;
 }
 

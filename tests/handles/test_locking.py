@@ -278,6 +278,26 @@ def test_g14_no_call_that_was_waiting_gets_in_before_such_a_free_has_ended(other
     root = None  # 3.13t never frees the class, whose free refers to it
 
 
+def test_g14_the_call_that_such_a_free_makes_waits_for_the_other_frees():
+    def free(pointer):
+        if pointer == 2:
+            inside.set()
+            leave.wait()
+        elif pointer == 3:
+            root.use()
+
+    class Plain(po.Handle, free=free):
+        use = bind.function(int)
+
+    inside, leave, root = threading.Event(), threading.Event(), Plain(1)
+    (thread := threading.Thread(target=Plain(2, root).close, daemon=True)).start()
+    inside.wait()
+    with blocked(Plain(3, root).close):
+        leave.set()
+    thread.join()
+    root = None  # 3.13t never frees the class, whose free refers to it
+
+
 def test_two_such_frees_cannot_both_make_the_first_call():
     def free(pointer):
         if pointer > 1:
@@ -368,6 +388,20 @@ def test_g14_the_next_handle_of_a_closed_item_has_its_keepers_lock(one):
     with get() as item:
         bind.function(lambda *_: None, ..., bind.kept)(keeper, item)
     with meanwhile(keeper.borrow(lock=True)) as leave, blocked(get().use):
+        leave.set()
+
+
+def test_g14_a_part_has_the_same_lock_under_the_next_handle_of_its_owner(one):
+    class Part(po.Handle):
+        use = bind.function(id)
+
+    class Shared(po.Handle, free=id, retain=id, threads="shared"):
+        part = bind.function(lambda _: 2, returns=bind.part(Part))
+
+    keeper, get = one.Node(None), bind.function(lambda: 1, returns=bind.retained(Shared))
+    with get() as shared:
+        bind.function(lambda *_: None, ..., bind.kept)(keeper, shared.part())
+    with meanwhile(keeper.borrow(lock=True)) as leave, blocked(get().part().use):
         leave.set()
 
 

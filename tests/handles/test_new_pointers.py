@@ -83,6 +83,21 @@ def test_check_can_look_up_the_new_pointer():
     assert freed == [1]
 
 
+def test_a_failed_call_does_not_close_a_counted_handle_that_another_call_has_got():
+    def check(_):
+        got.append(get())  # as another thread could
+        raise KeyError
+
+    freed, got = [], []
+    Counted = type("Counted", (po.Handle,), {}, free=freed.append, retain=id)
+    get = bind.function(lambda: 1, returns=bind.new(Counted))
+    with pytest.raises(KeyError):
+        bind.function(lambda: 1, returns=bind.new(Counted), check=check)()
+    assert not got[0].closed and freed == [1]
+    got.clear()
+    assert freed == [1, 1]
+
+
 def test_a_count_that_got_no_handle_is_given_up_after_check():
     def check(pointer):
         first.close()  # as another thread could
