@@ -245,6 +245,7 @@ static PyObject *make_handle(const call *self, const output *rule, PyObject *val
 /* -1 with an exception if the owner has been closed during the call. */
 static int require_open_owner(const call *self, PyObject *made, const taking *outcome)
 {
+    POBJ_PAUSE("result: has its handle");
     handle *owner =
         outcome->is_created && !is_open(as_handle(made)) ? owner_of(as_handle(made)) : NULL;
     if (!owner || is_open(owner))

@@ -8,7 +8,6 @@ import pytest
 
 import pyobjpreserve as po
 from pyobjpreserve import bind
-from pyobjpreserve.testing import race
 
 
 @pytest.mark.parametrize("has_a_handle", [False, True])
@@ -112,10 +111,11 @@ def test_a_count_that_got_no_handle_is_given_up_after_check():
     assert freed == [1, 1]
 
 
+@pytest.mark.parametrize("retain", [None, id])
 @pytest.mark.parametrize("is_constructor", [False, True])
 @pytest.mark.parametrize("closed_in", ["the library", "check"])
 def test_a_result_whose_owner_closes_is_freed_after_check_and_before_what_it_keeps(
-    closed_in, is_constructor
+    closed_in, is_constructor, retain
 ):
     class Buffer:
         pass
@@ -129,7 +129,7 @@ def test_a_result_whose_owner_closes_is_freed_after_check_and_before_what_it_kee
         owner.close()
         events.append("check")
 
-    class Thing(po.Handle, free=(events := []).append):
+    class Thing(po.Handle, free=(events := []).append, retain=retain):
         __init__ = bind.constructor(library, ..., bind.kept, check=check)
 
     new = bind.function(library, ..., bind.kept, returns=bind.new(Thing), check=check)
@@ -143,23 +143,3 @@ def test_a_result_whose_owner_closes_is_freed_after_check_and_before_what_it_kee
                 make(owner, buffer)
         del buffer
     assert events[:2] == ["check", 2] and set(events[2:]) == {"buffer", 1}
-
-
-def test_a_result_that_another_thread_finds_and_closes_is_no_error():
-    Thing = type("Thing", (po.Handle,), {}, free=id, retain=id)
-    make, done = bind.function(lambda: 1, returns=bind.new(Thing)), []
-
-    def create():
-        try:
-            for _ in range(30_000):
-                make()
-        finally:
-            done.append(True)
-
-    def close():
-        while not done:
-            if found := Thing.find(1):
-                found.close()
-
-    race(create, close)
-    assert Thing.find(1) is None

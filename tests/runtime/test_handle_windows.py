@@ -163,6 +163,13 @@ def test_g14_a_borrow_that_begins_as_a_handle_is_consumed_holds_that_off():
 
 
 @isolated(hooks=True)
+def test_a_result_that_another_thread_finds_and_closes_is_no_error():
+    making = Paused("result: has its handle", bind.function(lambda: 1, returns=bind.new(Thing)))
+    (found := Thing.find(1)).close()
+    assert making.finish() is found and freed == [1]
+
+
+@isolated(hooks=True)
 def test_g6_garbage_that_another_thread_takes_after_the_frees_is_not_cleared():
     class Marked(list):
         pass
