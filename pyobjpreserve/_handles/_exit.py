@@ -8,10 +8,12 @@ A finalizer that can reach a handle runs before the frees, since it may use the 
 cannot runs after them, since a `free` may use its object: a file that a callback writes to, say.
 """
 
+import _thread
 import atexit
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -123,13 +125,26 @@ def _end(modules: dict[str, ModuleType], is_alone: bool) -> None:
     later.clear()
 
 
+def _is_alone() -> bool:
+    """Whether no other thread is in Python code.
+
+    Looking at the frames stops the world, so it is the last resort: free-threaded 3.13 can crash
+    if it finalizes while a thread is waking from such a stop (CPython's gh-124878).
+    """
+    # Neither count will do alone. The first is not reset by a fork, and the second includes a
+    # library's idle threads.
+    if _thread._count() and threading.active_count() > 1:
+        return False
+    return len(sys._current_frames()) <= 1
+
+
 class _LastEntry:
     """Stands at the end of sys.modules. It is no module, since those wait for a collection."""
 
     def __init__(self) -> None:
         entries = sys.modules.copy().items()
         self.modules = {name: each for name, each in entries if issubclass(type(each), ModuleType)}
-        self.is_alone = len(sys._current_frames()) <= 1
+        self.is_alone = _is_alone()
 
     def __del__(self) -> None:
         # It is itself among the objects that _end finalizes.

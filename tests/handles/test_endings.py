@@ -281,6 +281,32 @@ def test_a_pointer_that_a_daemon_thread_is_using_is_not_freed_at_exit(run, use):
     assert run(program) == "3"
 
 
+def test_the_exit_does_not_stop_the_world_beside_a_daemon_thread(run):
+    """On a busy machine, that crashed 3.13t about one time in two."""
+    program = """
+        import sys, threading
+        import pyobjpreserve
+        sys.addaudithook(lambda event, _: event == "sys._current_frames" and print("stopped"))
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """
+    assert run(program) == ""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork()")
+def test_a_child_of_fork_does_not_spare_a_pointer_for_its_parents_threads(run):
+    program = """
+        import os, threading
+        import pyobjpreserve as po
+        class Said(po.Handle, free=lambda pointer: os.write(1, b"%d" % pointer)): pass
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        if os.fork():
+            assert os.wait()[1] == 0
+        else:
+            po.userdata.new(Said(1).pointer)
+    """
+    assert run(program) == "1"
+
+
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="cffi does not support free-threaded 3.13")
 def test_a_library_that_cffi_closes_stays_loaded_for_free(run):
     program = """
