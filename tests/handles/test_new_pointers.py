@@ -102,13 +102,16 @@ def test_a_count_that_got_no_handle_is_given_up_after_check():
         first.close()  # as another thread could
         assert freed == [1]
 
-    class Counted(po.Handle, free=(freed := []).append, retain=id):
+    freed = []
+
+    class Counted(po.Handle, free=freed.append, retain=id):
         __init__ = bind.constructor(lambda: 1, check=check)
 
     first = Counted.of(1)
     with pytest.raises(ValueError, match="a live Counted has the pointer"):
         Counted()
     assert freed == [1, 1]
+    first = None  # on 3.13t, the class and so its closure are immortal
 
 
 @pytest.mark.parametrize("retain", [None, id])
@@ -129,7 +132,9 @@ def test_a_result_whose_owner_closes_is_freed_after_check_and_before_what_it_kee
         owner.close()
         events.append("check")
 
-    class Thing(po.Handle, free=(events := []).append, retain=retain):
+    events = []
+
+    class Thing(po.Handle, free=events.append, retain=retain):
         __init__ = bind.constructor(library, ..., bind.kept, check=check)
 
     new = bind.function(library, ..., bind.kept, returns=bind.new(Thing), check=check)
@@ -143,3 +148,4 @@ def test_a_result_whose_owner_closes_is_freed_after_check_and_before_what_it_kee
                 make(owner, buffer)
         del buffer
     assert events[:2] == ["check", 2] and set(events[2:]) == {"buffer", 1}
+    owner = None  # on 3.13t, the class and so its closure are immortal
