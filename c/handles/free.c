@@ -233,11 +233,13 @@ POBJ_HOT void free_dropped(handle *self)
 {
     POBJ_PAUSE("handle: dropped");
     /* No other thread can reach it, so it has no use but for being open, and nothing holds it off.
-     * Release: it is closed before find() can get its wrapper. */
+     * The lock keeps a find() that has seen it open from getting the revived wrapper. */
     uint64_t state = atomic_load(&self->state);
     POBJ_ASSERT(!(state & HANDLE_DUE) && state / HANDLE_USE == !(state & HANDLE_CLOSED));
+    pobj_lock_take(&self->head.lock);
     atomic_store_explicit(&self->state, state % HANDLE_USE | HANDLE_CLOSED | HANDLE_DUE,
                           memory_order_release);
+    pobj_lock_drop(&self->head.lock);
     if (state & HANDLE_HELD_OFF)
         atomic_fetch_sub(&handles_held_off, 1);
     /* No call can get past a closed handle to a lock that is its alone. */

@@ -68,16 +68,16 @@ static void resize(struct shard *shard, size_t capacity)
  * still has a free to come. */
 static PyObject *open_wrapper(handle *entry)
 {
-    if (!is_open(entry))
-        return NULL;
-    pobj_lock_take(&entry->head.lock); /* holds up pobj_disown, so the wrapper's memory stays */
-    PyObject *wrapper = wrapper_of(entry);
-    bool may_be_used =
-        entry->watch && (!refcount_weakref_is_dead(entry->watch) ||
-                         (has_free(entry) && atomic_load(&collecting_thread) == this_thread()->id));
-    bool alive = may_be_used && refcount_try_incref(wrapper);
+    /* It holds up pobj_disown, so the wrapper's memory stays, and free_dropped(), which revives it.
+     */
+    pobj_lock_take(&entry->head.lock);
+    bool may_be_used = is_open(entry) && entry->watch &&
+                       (!refcount_weakref_is_dead(entry->watch) ||
+                        (has_free(entry) && atomic_load(&collecting_thread) == this_thread()->id));
+    POBJ_PAUSE("table: seen open");
+    bool alive = may_be_used && refcount_try_incref(wrapper_of(entry));
     pobj_lock_drop(&entry->head.lock);
-    return alive ? wrapper : NULL;
+    return alive ? wrapper_of(entry) : NULL;
 }
 
 PyObject *table_find(PyObject *family, uintptr_t address, bool any_freeing)

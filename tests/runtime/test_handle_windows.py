@@ -162,6 +162,21 @@ def test_g14_a_borrow_that_begins_as_a_handle_is_consumed_holds_that_off():
     assert freed == [-1]
 
 
+@isolated("find", "of", hooks=True)
+def test_a_lookup_never_gives_a_handle_that_a_drop_has_closed(lookup):
+    class Part(po.Handle):
+        pass
+
+    gc.disable()  # the threads wait at a spin lock, where a collection could not stop them
+    parts = [unbiased(Part, 1)]
+    finding = Paused("table: seen open", getattr(Part, lookup), 1)
+    (dropping := threading.Thread(target=parts.clear)).start()
+    dropping.join(0.05)
+    found = finding.finish()
+    dropping.join()
+    assert found is None or not found.closed
+
+
 @isolated(hooks=True)
 def test_a_result_that_another_thread_finds_and_closes_is_no_error():
     making = Paused("result: has its handle", bind.function(lambda: 1, returns=bind.new(Thing)))
