@@ -235,6 +235,10 @@ static PyObject *call_library(call *self)
         PyObject_Vectorcall(declared->function, self->values,
                             (size_t)self->value_count | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
     bool was_called = returned || !PyErr_ExceptionMatches(declared->not_called);
+    /* C has taken them, so a result with one of their addresses needs a handle of its own. */
+    for (size_t i = 0; POBJ_UNLIKELY(self->consumed) && returned && i < self->use_count; i++)
+        if (self->consumed >> i & 1)
+            table_remove(self->used[i]);
     PyObject *result = !returned || declared->is_plain ? returned : make_result(self, returned);
     /* Only now, since a consumed handle holds off its owner, which may be the result's too. */
     if (POBJ_UNLIKELY(self->consumed))
@@ -261,7 +265,7 @@ POBJ_HOT POBJ_APART PyObject *run_call(Function *declared, PyObject *blank, PyOb
 {
     call self; /* set member by member, since a memset of this size is slow on some processors */
     self.first = NULL;
-    self.kept = NULL;
+    self.kept = self.ticket = NULL;
     self.part_address = self.use_count = self.root_count = 0;
     self.owned_values = self.consumed = self.kept_handles = self.released = 0;
     self.self = blank;
@@ -282,6 +286,7 @@ POBJ_HOT POBJ_APART PyObject *run_call(Function *declared, PyObject *blank, PyOb
         if (self.owned_values >> i & 1)
             Py_DECREF(self.values[i]);
     Py_XDECREF(self.kept);
+    Py_XDECREF(self.ticket);
     if (POBJ_UNLIKELY(self.frame.error)) {
         if (PyErr_Occurred())
             note_failure(&self);

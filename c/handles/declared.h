@@ -65,6 +65,7 @@ typedef struct {
     int argument_count, value_count;
     handle *first;          /* among the arguments */
     PyObject *kept;         /* the store of its keeper */
+    PyObject *ticket;       /* what the keep hook gave, for the let_go hook */
     uintptr_t part_address; /* of the handle for which an owner does the keeping, or zero */
     /* Sets of indexes: into values, and into used. */
     uint32_t owned_values, consumed, kept_handles, released;

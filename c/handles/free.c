@@ -112,7 +112,7 @@ static void finish(handle *self, wrapper_list *next)
         if (pobj_target(kept))
             find_waiting(pobj_target(kept), next);
     }
-    Py_DECREF(watch);
+    Py_XDECREF(watch);
     pobj_edge_drop(kept);
 }
 
@@ -237,11 +237,18 @@ POBJ_HOT void free_dropped(handle *self)
     uint64_t state = atomic_load(&self->state);
     POBJ_ASSERT(!(state & HANDLE_DUE) && state / HANDLE_USE == !(state & HANDLE_CLOSED));
     pobj_lock_take(&self->head.lock);
+    PyObject *watch = NULL; /* which must not be cleared, since that means garbage */
+    if (!refcount_weakref_is_dead(self->watch)) {
+        watch = self->watch;
+        self->watch = NULL;
+    }
     atomic_store_explicit(&self->state, state % HANDLE_USE | HANDLE_CLOSED | HANDLE_DUE,
                           memory_order_release);
     pobj_lock_drop(&self->head.lock);
     if (state & HANDLE_HELD_OFF)
         atomic_fetch_sub(&handles_held_off, 1);
+    Py_XDECREF(watch);
+    PyObject_ClearWeakRefs(wrapper_of(self)); /* or they would give the revived wrapper too */
     /* No call can get past a closed handle to a lock that is its alone. */
     bool is_alone = self->tree == self && !self->joined && !atomic_load(&self->joiners);
     PyObject_GC_Track(Py_NewRef(wrapper_of(self)));

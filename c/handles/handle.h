@@ -299,6 +299,7 @@ PyObject *table_find(PyObject *family, uintptr_t address, bool any_freeing);
  * wrapper. 1 if it did, and *rival is then NULL, or such a reference to a closed handle through
  * which a call may still reach the same object. -1 with an exception. */
 int table_enter(handle *self, bool is_new, PyObject **rival);
+/* It may have been removed already. */
 void table_remove(handle *self);
 /* Adds every ready handle that passes the test, which runs under the handle's lock. */
 void table_select(bool (*test)(handle *), wrapper_list *list);

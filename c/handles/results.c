@@ -27,13 +27,6 @@ static PyObject *call_with_arguments(PyObject *function, PyObject *first, const 
                                NULL);
 }
 
-static int run_hook(PyObject *function, PyObject *first, const call *self)
-{
-    PyObject *result = call_with_arguments(function, first, self);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
-}
-
 /* ---- Keeping ---- */
 
 /* Gives the handle this store, unless it has one. A new reference to the one that it has. */
@@ -102,12 +95,13 @@ static int inherit_from_consumed(call *self, handle *keeper)
     return status;
 }
 
-static int run_keeping_hook(PyObject *hook, const call *self)
+static int run_keeping_hook(PyObject *hook, call *self)
 {
-    PyObject *first = Py_BuildValue("OK", self->kept, (unsigned long long)self->part_address);
-    int status = first ? run_hook(hook, first, self) : -1;
+    PyObject *first = Py_BuildValue("OKO", self->kept, (unsigned long long)self->part_address,
+                                    self->ticket ? self->ticket : Py_None);
+    Py_XSETREF(self->ticket, first ? call_with_arguments(hook, first, self) : NULL);
     Py_XDECREF(first);
-    return status;
+    return self->ticket ? 0 : -1;
 }
 
 int keep_arguments(call *self)
@@ -291,8 +285,10 @@ static void run_check(call *self, PyObject *returned)
 {
     PyObject *earlier = self->frame.error;
     self->frame.error = NULL;
-    if (run_hook(self->declared->check, returned, self) < 0)
+    PyObject *ignored = call_with_arguments(self->declared->check, returned, self);
+    if (!ignored)
         note_failure(self);
+    Py_XDECREF(ignored);
     if (earlier && !fail_frame(&self->frame, earlier))
         Py_DECREF(earlier);
 }

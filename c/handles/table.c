@@ -169,11 +169,13 @@ void table_remove(handle *self)
 {
     struct shard *shard = lock_shard(self->address);
     handle **link = bucket(shard, self->address);
-    while (*link != self)
+    while (*link && *link != self)
         link = &(*link)->next_in_table;
-    *link = self->next_in_table;
-    if (--shard->size * 8 + 8 * FIRST_CAPACITY < shard->capacity)
-        resize(shard, shard->capacity / 4);
+    if (*link) {
+        *link = self->next_in_table;
+        if (--shard->size * 8 + 8 * FIRST_CAPACITY < shard->capacity)
+            resize(shard, shard->capacity / 4);
+    }
     pobj_lock_drop(&shard->lock);
 }
 

@@ -144,8 +144,13 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
 {
     if (self->is_part || is_inside_owner(self))
         return refuse(PyExc_ValueError, self, caller, "it is a part of its owner");
+    /* A holder that has been dropped can live until another thread's collection ends. */
+    uint64_t collector = atomic_load(&mirroring_thread);
     if (has_outside_holder(self))
-        return refuse(PyExc_ValueError, self, caller, "another handle holds it, or what it owns");
+        return collector && collector != pobj_thread_id() && ++again->tries < MOST_TRIES
+                   ? 0
+                   : refuse(PyExc_ValueError, self, caller,
+                            "another handle holds it, or what it owns");
     if (is_used_only_once(self))
         return 1;
     begin_look(&again->found);

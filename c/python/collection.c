@@ -15,6 +15,8 @@ enum {
 
 void (*collection_began)(void), (*collection_is_ending)(void);
 
+_Atomic uint64_t mirroring_thread;
+
 static _Atomic bool busy; /* in the callback, which Python code could also call */
 
 static struct {
@@ -94,6 +96,7 @@ static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)
     if (atomic_exchange(&busy, true))
         Py_RETURN_NONE;
     if (PyUnicode_EqualToUTF8(phase, "start")) {
+        atomic_store(&mirroring_thread, pobj_thread_id());
         collection_is_ending(); /* in case the last "stop" never came */
         mirror_end();
         if (past.garbage > MUCH_GARBAGE)
@@ -105,6 +108,7 @@ static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)
     } else {
         end();
         atomic_store(&outrun_collector, 0);
+        atomic_store(&mirroring_thread, 0);
     }
     atomic_store(&busy, false);
     Py_RETURN_NONE;
@@ -112,7 +116,11 @@ static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)
 
 PyMethodDef collection_callback = {"pyobjpreserve_mirror", on_collection, METH_VARARGS, NULL};
 
-static void after_fork_in_child(void) { atomic_store(&outrun_collector, 0); }
+static void after_fork_in_child(void)
+{
+    atomic_store(&outrun_collector, 0);
+    atomic_store(&mirroring_thread, 0);
+}
 
 int collection_setup(void)
 {

@@ -30,6 +30,8 @@ uint64_t mirror_free_word(pobj_object *object);
 
 /* ---- collection.c ---- */
 
+/* The thread whose collection may be holding objects that have been dropped, or zero. */
+extern _Atomic uint64_t mirroring_thread;
 extern PyMethodDef collection_callback; /* for gc.callbacks */
 int collection_setup(void);
 

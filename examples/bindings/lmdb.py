@@ -119,7 +119,10 @@ def _committed(status: int, _: Any) -> None:
 
 
 class Writer(Transaction, free=_abort):
-    """It waits for the one before it. Its values are copies, since the next write may move them."""
+    """It waits for the one before it. Its values are copies, since the next write may move them.
+
+    End it with commit(), close() or a with block. Another thread's collection can delay a drop.
+    """
 
     _begin = bind.constructor(lib.mdb_txn_begin, Environment, ..., ..., bind.out, check=_begun)
     _put = bind.function(lib.mdb_put, check=_ok)

@@ -1,5 +1,6 @@
 """What a library goes on using after a call, kept until one handle is freed."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,10 +15,12 @@ class Kept(RefSet):
     Each step leaves a value kept for too long, never too briefly, wherever an interrupt stops it.
     """
 
+    now = staticmethod(itertools.count().__next__)  # a clock that never gives one time twice
+
     def __init__(self) -> None:
         self.values: dict[int, list[Any]] = {}  # by id: the value, and how often it is kept
-        self.slots: dict[Hashable, int] = {}
-        self.slots_of: dict[int, set[Hashable]] = {}  # those that still count for each value
+        self.slots: dict[Hashable, dict[int, int]] = {}  # the ids, by when they were put there
+        self.times_of: dict[int, set[int]] = {}  # those that still count for each value
         self.lock = Lock()
 
     def keep(self, value: Any) -> None:
@@ -40,19 +43,26 @@ class Kept(RefSet):
     def release(self, key: int) -> None:
         """Let go of a value once. That may have emptied a slot, which must not do so again."""
         with self.lock():
-            self.slots_of.pop(key, None)
+            self.times_of.pop(key, None)
         self._count_down(key)
 
-    def replace(self, slot: Hashable, key: int) -> None:
-        """Put a value that is kept in the slot, and release what was there."""
+    def replace(self, slot: Hashable, key: int, began: int) -> None:
+        """Put a value that is kept in the slot, and release what was there when the call began.
+
+        Of calls that overlap, any may have been the last in the library, so all their values stay.
+        """
+        outdated = []
         with self.lock():
-            old, self.slots[slot] = self.slots.get(slot, key), key
-            if counts := slot in self.slots_of.get(old, ()):
-                self.slots_of[old].remove(slot)
-                if not self.slots_of[old]:
-                    del self.slots_of[old]
-            self.slots_of.setdefault(key, set()).add(slot)
-        if counts:
+            entries = self.slots.setdefault(slot, {})
+            for time in [each for each in entries if each < began]:
+                if time in self.times_of.get(old := entries.pop(time), ()):
+                    self.times_of[old].remove(time)
+                    if not self.times_of[old]:
+                        del self.times_of[old]
+                    outdated.append(old)
+            entries[time := self.now()] = key
+            self.times_of.setdefault(key, set()).add(time)
+        for old in outdated:
             self._count_down(old)
 
     def _count_down(self, key: int) -> None:

@@ -28,7 +28,11 @@ class _Unresolved(Handle):
 _Unresolved.__name__ = "Self (which means nothing outside a class)"
 
 
-def _keep(places: list[int], name: str, keeper: tuple[Kept, int], *arguments: Any) -> None:
+# The store, the address of the part that it keeps for, and what _keep returned in this call.
+_Keeper = tuple[Kept, int, int]
+
+
+def _keep(places: list[int], name: str, keeper: _Keeper, *arguments: Any) -> int:
     for place in places:
         if isinstance(arguments[place], str | list | tuple):
             raise TypeError(
@@ -37,15 +41,16 @@ def _keep(places: list[int], name: str, keeper: tuple[Kept, int], *arguments: An
             )
     for place in places:
         keeper[0].keep(arguments[place])
+    return Kept.now()
 
 
-def _let_go(roles: list[tuple[int, Argument]], keeper: tuple[Kept, int], *arguments: Any) -> None:
-    kept, part = keeper
+def _let_go(roles: list[tuple[int, Argument]], keeper: _Keeper, *arguments: Any) -> None:
+    kept, part, began = keeper
     for place, role in roles:
         if role.fate == "released":
             kept.release(id(arguments[place]))
         else:
-            kept.replace((part, role.slot), id(arguments[place]))
+            kept.replace((part, role.slot), id(arguments[place]), began)
 
 
 class Declaration(NamedTuple):

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -403,6 +405,74 @@ def test_g14_a_part_has_the_same_lock_under_the_next_handle_of_its_owner(one):
         bind.function(lambda *_: None, ..., bind.kept)(keeper, shared.part())
     with meanwhile(keeper.borrow(lock=True)) as leave, blocked(get().part().use):
         leave.set()
+
+
+def test_g14_calls_that_overlap_on_one_slot_keep_both_values():
+    def store(_, item):
+        if item == 10:  # the library may have done its store, or be about to
+            elsewhere(put, keeper, items[20])
+
+    def close_all():
+        for item in items.values():
+            item.close()
+
+    freed = []
+    Item = type("Item", (po.Handle,), {}, free=freed.append, threads="shared")
+    put = bind.function(store, ..., bind.kept(slot="item"))
+    items = {number: Item(number) for number in (5, 10, 20)}
+    with Item(1) as keeper:
+        put(keeper, items[5])
+        put(keeper, items[10])
+        close_all()
+        assert freed == [5]
+        put(keeper, Item(30))
+        assert sorted(freed) == [5, 10, 20]
+
+
+@pytest.mark.thread_unsafe(reason="another thread's collection could delay the drop")
+@pytest.mark.parametrize("refer", [weakref.ref, lambda target: po.WeakRef(target).lock])
+@pytest.mark.parametrize("is_left", [False, True])
+def test_g3_no_weak_reference_gives_a_handle_that_was_dropped(refer, is_left):
+    seen = []
+    Thing = type("Thing", (po.Handle,), {}, free=lambda _: seen.append(reference()))
+    with Thing(1) as owner:
+        reference = refer(thing := Thing(2, owner))
+        with meanwhile(owner.borrow(lock=is_left)):
+            del thing
+            assert reference() is None
+    assert seen == [None, None]
+
+
+@pytest.mark.thread_unsafe(reason="drives the collector")
+def test_a_consuming_call_waits_for_a_keeper_that_only_a_collection_holds(one):
+    class Slow:
+        def __del__(self):
+            inside.set()
+            leave.wait()
+
+    def collect():
+        while not inside.is_set():
+            gc.collect()
+
+    inside, leave = threading.Event(), threading.Event()
+    keeper, item = one.Node(None), one.Node(None)
+    child = one.Node(keeper)
+    keeper.hold(item)
+    gc.disable()
+    try:
+        slow = Slow()
+        slow.itself = slow
+        del slow
+        (collector := threading.Thread(target=collect)).start()
+        inside.wait()
+    finally:
+        gc.enable()
+    del child, keeper
+    (timer := threading.Timer(0.02, leave.set)).start()
+    item.finish(0)
+    assert item.closed
+    timer.join()
+    collector.join()
 
 
 PROGRAM = """

@@ -147,5 +147,18 @@ def test_a_result_whose_owner_closes_is_freed_after_check_and_before_what_it_kee
             with pytest.raises(ValueError, match="the Thing that was to own the result is closed"):
                 make(owner, buffer)
         del buffer
-    assert events[:2] == ["check", 2] and set(events[2:]) == {"buffer", 1}
+    assert events[:2] == ["check", 2] and 1 in events  # a collection can delay the buffer
     owner = None  # on 3.13t, the class and so its closure are immortal
+
+
+@pytest.mark.parametrize(
+    ("returns", "frees"), [(bind.part, []), (bind.retained, [2]), (bind.new, [2])]
+)
+def test_a_result_can_have_an_address_that_the_call_consumed(returns, frees):
+    freed = []
+    Node = type("Node", (po.Handle,), {}, free=freed.append, retain=id)
+    adopt = bind.function(lambda _, child: child, ..., bind.consumed, returns=returns(Node))
+    parent, child = Node(1), Node(2)
+    with adopt(parent, child) as adopted:
+        assert child.closed and not adopted.closed and Node.find(2) is adopted
+    assert freed == frees
