@@ -69,6 +69,7 @@ typedef struct handle {
     _Atomic(PyObject *) last_call; /* the name of a declared function, which is never freed */
     _Atomic size_t owned_count;
     struct handle *next_left;     /* while it is due and left to another thread */
+    PyObject *cleared;            /* after its drop: the weakrefs whose callbacks are to come */
     struct handle *next_in_table; /* under the shard's lock */
     /* Under its own lock. */
     PyObject *watch; /* a weakref to the wrapper, which the collector clears in garbage */
@@ -209,6 +210,12 @@ PyObject *list_copy(const wrapper_list *list);
 /* These two can run any code. The second copies and then drops. */
 void list_drop(wrapper_list *list);
 PyObject *list_export(wrapper_list *list);
+/* Clears the weakrefs to a wrapper that has no reference, and runs no code. Gives a list of those,
+ * but for the one at the address `except`, or NULL. */
+PyObject *clear_weakrefs(PyObject *wrapper, const void *except);
+/* Takes over such a list, and calls the callbacks. */
+void run_weakref_callbacks(PyObject *cleared);
+int wrappers_setup(void);
 
 /* ---- clearing.c ---- */
 
@@ -309,12 +316,14 @@ void table_select(bool (*test)(handle *), wrapper_list *list);
 /* How many closed handles may be waiting for a holder. */
 extern _Atomic size_t handles_held_off;
 
-/* Adds up to `most` of the handles whose free must come before this one's because they hold it. */
-void find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list);
+/* Adds up to `most` of the handles whose free must come before this one's because they hold it.
+ * True if there is also one that is being dropped, and so cannot be added. */
+bool find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list);
 /* Adds up to `most` of those that it owns and that have not been freed. */
 void find_owned(handle *self, size_t most, wrapper_list *list);
-/* Whether it has a holder that is neither `top` nor owned by it. */
-bool is_held_from_outside(handle *self, handle *top);
+/* Whether it has a holder that is neither `top` nor owned by it, or one that is being dropped. That
+ * sets *may_pass. */
+bool is_held_from_outside(handle *self, handle *top, bool *may_pass);
 /* Adds the waiting handles that a handle or a container holds. */
 void find_waiting(pobj_object *holder, wrapper_list *list);
 /* For an idle handle: whether another must be freed first. *may_be_ring says whether that one could
@@ -459,7 +468,8 @@ int close_explicitly(handle *self, bool wait);
 
 typedef struct {
     obstacle found;
-    unsigned tries; /* for which no thread was to blame */
+    unsigned tries;        /* for which no thread was to blame */
+    unsigned holder_tries; /* for a holder that was on its way out */
 } retry;
 
 /* In a call that has one use of the handle. 1 once all that it owns is freed and it has no other

@@ -57,6 +57,7 @@ typedef struct {
     size_t most;
     bool within_ring;
     wrapper_list *list;
+    bool has_dropped; /* holder */
 } question;
 
 /* An owner cannot be freed first, but it may go on using what it was given to keep until then. */
@@ -77,8 +78,18 @@ static bool counts_as_holder(const question *asked, handle *other, pobj_object *
            (!is_above(other, asked->self) || is_still_keeping(other, through));
 }
 
+/* Its wrapper may be dying, but a handle is whole until finish() has had its lock. */
+static bool has_edge_and_free_to_come(handle *holder, pobj_object *target)
+{
+    pobj_lock_take(&holder->head.lock);
+    if (!(atomic_load(&holder->state) & HANDLE_FREED))
+        pobj_visit(&holder->head, cross_off, &target);
+    pobj_lock_drop(&holder->head.lock);
+    return !target;
+}
+
 /* The target is the handle itself, or a container that may have it. */
-static void follow_hints(const question *asked, pobj_held *target)
+static void follow_hints(question *asked, pobj_held *target)
 {
     pobj_holder_cursor cursor = {0};
     pobj_object *hint, *item = &asked->self->head;
@@ -87,12 +98,15 @@ static void follow_hints(const question *asked, pobj_held *target)
     while (asked->list->count < asked->most && (hint = pobj_next_holder(target, &cursor))) {
         PyObject *wrapper = hold(hint);
         bool is_container = hint->type->options & POBJ_CONTAINER;
+        bool holds = !is_container && counts_as_holder(asked, (handle *)hint, &target->head) &&
+                     has_edge_and_free_to_come((handle *)hint, &target->head) &&
+                     (&target->head == item || has_edge(&target->head, item));
         if (wrapper && is_container)
             follow_hints(asked, (pobj_held *)hint);
-        else if (wrapper && counts_as_holder(asked, (handle *)hint, &target->head) &&
-                 has_edge(hint, &target->head) &&
-                 (&target->head == item || has_edge(&target->head, item)))
+        else if (holds && wrapper)
             list_add(asked->list, wrapper);
+        else if (holds)
+            asked->has_dropped = true;
         else if (!POBJ_STRONG(atomic_load(&hint->word)) ||
                  (!is_container && (atomic_load(&((handle *)hint)->state) & HANDLE_FREED)))
             pobj_drop_holder(target, hint);
@@ -101,18 +115,20 @@ static void follow_hints(const question *asked, pobj_held *target)
     }
 }
 
-void find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list)
+bool find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list)
 {
     most = most > SIZE_MAX - list->count ? SIZE_MAX : list->count + most;
-    follow_hints(&(question){self, most, within_ring, list}, &self->held);
+    question asked = {self, most, within_ring, list, false};
+    follow_hints(&asked, &self->held);
+    return asked.has_dropped;
 }
 
-bool is_held_from_outside(handle *self, handle *top)
+bool is_held_from_outside(handle *self, handle *top, bool *may_pass)
 {
     wrapper_list holders = {0};
     bool found = false;
     if (POBJ_STRONG(atomic_load(&self->head.word)) > 1)
-        find_holders(self, SIZE_MAX, true, &holders);
+        *may_pass |= found = find_holders(self, SIZE_MAX, true, &holders);
     for (size_t i = 0; !found && i < holders.count; i++)
         found = as_handle(holders.items[i]) != top && !is_above(top, as_handle(holders.items[i]));
     list_drop(&holders);
@@ -189,15 +205,15 @@ bool is_held_off(handle *self, bool *may_be_ring)
     if (POBJ_STRONG(atomic_load(&self->head.word)) == 1) /* no edge leads to it */
         return false;
     wrapper_list first = {0};
-    bool owns = atomic_load(&self->owned_count);
+    bool owns = atomic_load(&self->owned_count), has_dropped = false;
     if (has_hints(self)) {
         atomic_fetch_add(&handles_held_off, 1);
         if (atomic_fetch_or(&self->state, HANDLE_HELD_OFF) & (HANDLE_HELD_OFF | HANDLE_DUE))
             atomic_fetch_sub(&handles_held_off, 1);
-        find_holders(self, 1, false, &first);
+        has_dropped = find_holders(self, 1, false, &first);
         POBJ_PAUSE("holders: looked");
     }
-    bool held = owns || first.count || first.out_of_memory;
+    bool held = owns || has_dropped || first.count || first.out_of_memory;
     if (owns && !first.count && atomic_load(&handles_held_off))
         find_owned(self, 1, &first);
     *may_be_ring = first.count && is_idle(atomic_load(&as_handle(first.items[0])->state)) &&

@@ -257,8 +257,9 @@ int handles_setup(void)
 {
     pobj_watcher = settle_released;
     return threads_setup() < 0 || clearing_setup() < 0 || forms_setup() < 0 ||
-                   shelter_setup() < 0 || tree_setup() < 0 || take_setup() < 0 ||
-                   garbage_setup() < 0 || declared_setup() < 0 || PyType_Ready(&HandleBase_Type) < 0
+                   wrappers_setup() < 0 || shelter_setup() < 0 || tree_setup() < 0 ||
+                   take_setup() < 0 || garbage_setup() < 0 || declared_setup() < 0 ||
+                   PyType_Ready(&HandleBase_Type) < 0
                ? -1
                : close_setup(&HandleBase_Type);
 }

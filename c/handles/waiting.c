@@ -122,13 +122,13 @@ static int refuse(PyObject *error, handle *self, const char *caller, const char 
     return -1;
 }
 
-static bool has_outside_holder(handle *self)
+static bool has_outside_holder(handle *self, bool *may_pass)
 {
     wrapper_list owned = {0};
-    bool found = is_held_from_outside(self, self);
+    bool found = is_held_from_outside(self, self, may_pass);
     find_owned(self, SIZE_MAX, &owned);
     for (size_t i = 0; !found && i < owned.count; i++) {
-        found = is_held_from_outside(as_handle(owned.items[i]), self);
+        found = is_held_from_outside(as_handle(owned.items[i]), self, may_pass);
         find_owned(as_handle(owned.items[i]), SIZE_MAX, &owned);
     }
     list_drop(&owned);
@@ -146,8 +146,9 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
         return refuse(PyExc_ValueError, self, caller, "it is a part of its owner");
     /* A holder that has been dropped can live until another thread's collection ends. */
     uint64_t collector = atomic_load(&mirroring_thread);
-    if (has_outside_holder(self))
-        return collector && collector != pobj_thread_id() && ++again->tries < MOST_TRIES
+    bool may_pass = collector && collector != pobj_thread_id();
+    if (has_outside_holder(self, &may_pass))
+        return may_pass && ++again->holder_tries < MOST_TRIES
                    ? 0
                    : refuse(PyExc_ValueError, self, caller,
                             "another handle holds it, or what it owns");

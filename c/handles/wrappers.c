@@ -66,3 +66,46 @@ PyObject *list_export(wrapper_list *list)
     list_drop(list);
     return result;
 }
+
+/* ---- Weak references to a handle that is dropped ---- */
+
+static PyObject *get_weakrefs;
+
+/* If memory runs out, the callbacks are lost, as they are in CPython. */
+PyObject *clear_weakrefs(PyObject *wrapper, const void *except)
+{
+    if (!_Py_atomic_load_ptr(PyObject_GET_WEAKREFS_LISTPTR(wrapper)))
+        return NULL;
+    PyObject *pending = PyErr_GetRaisedException();
+    PyObject *cleared = PyObject_CallOneArg(get_weakrefs, wrapper);
+    PyUnstable_Object_ClearWeakRefsNoCallbacks(wrapper);
+    for (Py_ssize_t i = 0; cleared && i < PyList_GET_SIZE(cleared); i++)
+        if (PyList_GET_ITEM(cleared, i) == except)
+            PyList_SetSlice(cleared, i, i + 1, NULL);
+    PyErr_SetRaisedException(pending);
+    return cleared;
+}
+
+void run_weakref_callbacks(PyObject *cleared)
+{
+    PyObject *pending = PyErr_GetRaisedException();
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(cleared); i++) {
+        PyWeakReference *each = (PyWeakReference *)PyList_GET_ITEM(cleared, i);
+        PyObject *callback = each->wr_callback;
+        if (!callback)
+            continue;
+        each->wr_callback = NULL;
+        PyObject *result = PyObject_CallOneArg(callback, (PyObject *)each);
+        if (!result)
+            PyErr_WriteUnraisable(callback);
+        Py_XDECREF(result);
+        Py_DECREF(callback);
+    }
+    Py_DECREF(cleared);
+    PyErr_SetRaisedException(pending);
+}
+
+int wrappers_setup(void)
+{
+    return (get_weakrefs = import_attribute("_weakref", "getweakrefs")) ? 0 : -1;
+}

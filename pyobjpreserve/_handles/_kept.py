@@ -54,14 +54,15 @@ class Kept(RefSet):
         outdated = []
         with self.lock():
             entries = self.slots.setdefault(slot, {})
-            for time in [each for each in entries if each < began]:
-                if time in self.times_of.get(old := entries.pop(time), ()):
+            # A finalizer or a signal handler can come here again, in the middle of this.
+            for time in [each for each in entries.copy() if each < began]:
+                if time in self.times_of.get(old := entries.pop(time, 0), ()):
                     self.times_of[old].remove(time)
                     if not self.times_of[old]:
                         del self.times_of[old]
                     outdated.append(old)
-            entries[time := self.now()] = key
-            self.times_of.setdefault(key, set()).add(time)
+            self.times_of.setdefault(key, set()).add(time := self.now())
+            entries[time] = key
         for old in outdated:
             self._count_down(old)
 

@@ -443,6 +443,21 @@ def test_g3_no_weak_reference_gives_a_handle_that_was_dropped(refer, is_left):
     assert seen == [None, None]
 
 
+@pytest.mark.thread_unsafe(reason="another thread's collection could delay the drop")
+@pytest.mark.parametrize("is_left", [False, True])
+def test_g13_the_weakref_callbacks_of_a_dropped_handle_come_after_its_free(is_left):
+    events = []
+    Thing = type("Thing", (po.Handle,), {}, free=events.append)
+    with Thing(1) as owner:
+        thing = Thing(2, owner)
+        proxy = weakref.proxy(thing, lambda each: events.append(each is proxy))
+        weakref.finalize(thing, events.append, "finalized")
+        with meanwhile(owner.borrow(lock=is_left)):
+            del thing
+    gc.collect()  # without prompt freeing, CPython sends the last drop back here
+    assert events[0] == 2 and sorted(map(str, events[1:])) == ["1", "True", "finalized"]
+
+
 @pytest.mark.thread_unsafe(reason="drives the collector")
 def test_a_consuming_call_waits_for_a_keeper_that_only_a_collection_holds(one):
     class Slow:

@@ -134,6 +134,17 @@ def test_g13_close_waits_for_a_child_that_another_thread_is_dropping():
     resume.join()
 
 
+@isolated("close", "finish", hooks=True)
+def test_g13_an_item_waits_for_a_holder_that_is_being_dropped(end):
+    holders, item = [unbiased(Locked, 1)], Locked(2)
+    holders[0].item = item
+    dropping = Paused("handle: dropped", holders.clear)
+    (resume := threading.Timer(0.02, dropping.finish)).start()
+    getattr(item, end)()
+    resume.join()
+    assert freed == [1, 2 if end == "close" else -2]
+
+
 @isolated("freed", "lets go", hooks=True)
 def test_g13_an_item_is_freed_if_its_holder_goes_just_after_it_was_seen(how):
     holder, item = Locked(1), Locked(2)
@@ -162,7 +173,7 @@ def test_g14_a_borrow_that_begins_as_a_handle_is_consumed_holds_that_off():
     assert freed == [-1]
 
 
-@isolated("find", "of", hooks=True)
+@isolated("find", "of", hooks=True, needs_no_gil=True)
 def test_a_lookup_never_gives_a_handle_that_a_drop_has_closed(lookup):
     class Part(po.Handle):
         pass
