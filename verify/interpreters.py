@@ -54,9 +54,11 @@ def debian_archive() -> str:
 
 
 def mend(source: Path) -> None:
-    """Take out two races that CPython 3.13 has with itself, even without our code."""
+    """Take out three races that CPython 3.13 has with itself, even without our code."""
     final = " info->flags |= DICTFLAG_FINAL;"  # set on the type anew for each instance
+    body = "memset(obj + 1, 0, size - sizeof *obj);"  # a list's lock-free read may see the header
     for name, old, new in [
+        ("Objects/typeobject.c", r"memset(obj, '\0', size);", body),
         ("Modules/_ctypes/_ctypes.c", final, f" if (!(info->flags & DICTFLAG_FINAL)){final}"),
         ("Objects/memoryobject.c", "self->exports++", "_Py_atomic_add_ssize(&self->exports, 1)"),
         ("Objects/memoryobject.c", "self->exports--", "_Py_atomic_add_ssize(&self->exports, -1)"),
