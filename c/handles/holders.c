@@ -129,8 +129,11 @@ bool is_held_from_outside(handle *self, handle *top, bool *may_pass)
     bool found = false;
     if (POBJ_STRONG(atomic_load(&self->head.word)) > 1)
         *may_pass |= found = find_holders(self, SIZE_MAX, true, &holders);
-    for (size_t i = 0; !found && i < holders.count; i++)
-        found = as_handle(holders.items[i]) != top && !is_above(top, as_handle(holders.items[i]));
+    for (size_t i = 0; !found && i < holders.count; i++) {
+        handle *each = as_handle(holders.items[i]);
+        found = each != top && !is_above(top, each);
+        *may_pass |= found && (atomic_load(&each->state) & HANDLE_DUE);
+    }
     list_drop(&holders);
     return found;
 }

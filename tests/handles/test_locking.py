@@ -458,6 +458,25 @@ def test_g13_the_weakref_callbacks_of_a_dropped_handle_come_after_its_free(is_le
     assert events[0] == 2 and sorted(map(str, events[1:])) == ["1", "True", "finalized"]
 
 
+def test_a_consuming_call_waits_for_a_holder_that_another_thread_is_freeing():
+    def free(_):
+        inside.set()
+        time.sleep(0.01)
+        events.append("freed")
+
+    class Holder(po.Handle, free=free):
+        item = po.Field()
+
+    inside, events = threading.Event(), []
+    holder = Holder(1)
+    holder.item = item = Holder(2)
+    (thread := threading.Thread(target=holder.close)).start()
+    inside.wait()
+    bind.function(events.append, bind.consumed)(item)
+    thread.join()
+    assert events == ["freed", 2]
+
+
 @pytest.mark.thread_unsafe(reason="drives the collector")
 def test_a_consuming_call_waits_for_a_keeper_that_only_a_collection_holds(one):
     class Slow:
