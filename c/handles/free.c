@@ -248,7 +248,7 @@ POBJ_HOT void free_dropped(handle *self)
     if (state & HANDLE_HELD_OFF)
         atomic_fetch_sub(&handles_held_off, 1);
     Py_XDECREF(watch);
-    /* They would give the revived wrapper too. Their callbacks come when it dies again. */
+    /* Weakrefs would give the revived wrapper too. Their callbacks come when it dies again. */
     self->cleared = clear_weakrefs(wrapper_of(self), watch);
     /* No call can get past a closed handle to a lock that is its alone. */
     bool is_alone = self->tree == self && !self->joined && !atomic_load(&self->joiners);

@@ -57,7 +57,7 @@ typedef struct {
     size_t most;
     bool within_ring;
     wrapper_list *list;
-    bool has_dropped; /* holder */
+    bool has_dropped; /* a holder that is being dropped, and so is not in the list */
 } question;
 
 /* An owner cannot be freed first, but it may go on using what it was given to keep until then. */

@@ -68,8 +68,7 @@ static void resize(struct shard *shard, size_t capacity)
  * still has a free to come. */
 static PyObject *open_wrapper(handle *entry)
 {
-    /* It holds up pobj_disown, so the wrapper's memory stays, and free_dropped(), which revives it.
-     */
+    /* Under the lock, pobj_disown cannot free the wrapper, nor free_dropped() revive it. */
     pobj_lock_take(&entry->head.lock);
     bool may_be_used = is_open(entry) && entry->watch &&
                        (!refcount_weakref_is_dead(entry->watch) ||

@@ -1,4 +1,4 @@
-/* Holding on to wrappers that are found under a spin lock.
+/* Holding on to wrappers that are found under a spin lock, and clearing a dropped one's weakrefs.
  *
  * Nothing may be dropped there, since that can run any code. So room is made first, a reference is
  * taken only if it fits, and the list is dropped once the lock is released. A list belongs to one
