@@ -2,6 +2,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -33,10 +34,12 @@ def run(tmp_path):
     """Runs a program as __main__ with poisoned memory, and returns what it printed."""
 
     def run(*parts, arguments=()):
-        (tmp_path / "main.py").write_text("\n".join(map(textwrap.dedent, parts)))
+        # Parallel threads share a fixture's tmp_path, so each program needs a file of its own.
+        with tempfile.NamedTemporaryFile("w", suffix=".py", dir=tmp_path, delete=False) as program:
+            program.write("\n".join(map(textwrap.dedent, parts)))
         path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])
         done = subprocess.run(
-            [sys.executable, "-W", "ignore", "main.py", *arguments],
+            [sys.executable, "-W", "ignore", program.name, *arguments],
             cwd=tmp_path,
             env={**os.environ, **POISON, "PYTHONPATH": path},
             capture_output=True,
