@@ -3,7 +3,7 @@
  * While such an object has uses it is in its handle's list, with the thread that began them, so
  * that a wait can tell whom it would be waiting for. The list and the counts are under the handle's
  * lock, since a generator can take a borrow to any thread. */
-#include "handle.h"
+#include "lifetime.h"
 
 typedef struct Borrow {
     PyObject_HEAD

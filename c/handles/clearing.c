@@ -8,7 +8,7 @@
  * No other thread may run during the verdict. gc.get_referents() sees to that before it calls a
  * tp_traverse, so the verdict is the tp_traverse of an object that is made for the purpose. The
  * garbage is untracked in the same step, so that gc.get_objects() cannot hand it out afterwards. */
-#include "handle.h"
+#include "support.h"
 
 typedef struct {
     Py_ssize_t unexplained;

@@ -3,7 +3,7 @@
  * Any threads may close overlapping parts of a tree at once. Whoever sets HANDLE_CLOSED has the use
  * that stood for being open, and goes on to what that handle owns. A handle that joins an owner
  * meanwhile is caught by this walk or closes itself (take.c). */
-#include "handle.h"
+#include "freeing.h"
 
 static PyObject *close_name, *plain_close;
 

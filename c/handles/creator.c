@@ -3,7 +3,7 @@
  * Such a thread has a record, to which other threads leave frees (free.c). It runs them at its next
  * declared call. When it ends it also closes what it still has open, since no thread could use that
  * any more. The record outlives the thread for as long as one of its handles does. */
-#include "handle.h"
+#include "freeing.h"
 
 static void run_frees_of(creator *record, bool ends)
 {

@@ -1,8 +1,9 @@
-/* A declared function, as bind/_declaration.py has worked it out, and one call of it. */
+/* Floor 5 of the handles: a declared function, as bind/_declaration.py has worked it out, and one
+ * call of it. */
 #ifndef POBJ_DECLARED_H
 #define POBJ_DECLARED_H
 
-#include "handle.h"
+#include "lifetime.h"
 
 enum { MOST_ARGUMENTS = 32 };
 
@@ -105,5 +106,11 @@ int declared_setup(void);
 /* What the two types have in common with Python's functions. */
 extern PyGetSetDef dict_getsets[];
 PyObject *bind_to_instance(PyObject *self, PyObject *instance, PyObject *cls);
+
+/* ---- methods.c ---- */
+
+int handles_setup(void);
+/* Adds this folder's types and functions to the extension module. */
+int handles_export(PyObject *module);
 
 #endif

@@ -3,7 +3,7 @@
  * A ctypes pointer is a cell that can be written, so a handle keeps a copy and hands out copies.
  * What `h.pointer` gives must also keep the handle alive, which each form does by holding a Tether.
  * A handle's pointer never changes, so nothing races here. */
-#include "handle.h"
+#include "support.h"
 
 typedef struct {
     PyObject_HEAD

@@ -7,7 +7,7 @@
  *
  * The caller always holds the wrapper, so `free` finds the handle whole. What a free lets go on is
  * worked through in a loop, so a chain of any length needs little stack. */
-#include "handle.h"
+#include "freeing.h"
 
 bool begin_use(handle *self)
 {

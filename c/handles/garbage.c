@@ -9,7 +9,7 @@
  * (clearing.c). A handle that was revived is not in that list, and stays open.
  *
  * The variables here belong to the collecting thread. */
-#include "handle.h"
+#include "lifetime.h"
 
 enum { DEBUG_SAVEALL = 32 };
 

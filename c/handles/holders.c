@@ -8,7 +8,7 @@
  * Any thread may free a holder or remove an edge while another is looking. So the one that looks
  * first counts the handle as held off and has its releases watched. The other first makes its
  * change, and then reads that count or that flag. One of them sees the other. */
-#include "handle.h"
+#include "relations.h"
 
 _Atomic size_t handles_held_off;
 

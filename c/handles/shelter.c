@@ -7,7 +7,7 @@
  *
  * Only the main thread runs signal handlers and pending calls, and only it touches the variables
  * here. A second Ctrl-C after a second gets through, so that a free that hangs can be ended. */
-#include "handle.h"
+#include "support.h"
 
 #include <signal.h>
 

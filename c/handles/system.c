@@ -1,6 +1,6 @@
 /* What handles need of the operating system beyond the core's platform.c: the dynamic loader, and
  * the delivery of signals. Only the main thread saves and restores signal actions. */
-#include "handle.h"
+#include "support.h"
 
 #include <signal.h>
 

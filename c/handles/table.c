@@ -6,7 +6,7 @@
  *
  * Only attached threads take the shards' locks, and none detaches under one, so os.fork() finds
  * them free. A handle's own lock may be taken under them. */
-#include "handle.h"
+#include "relations.h"
 
 enum { SHARDS = 256, FIRST_CAPACITY = 8, NAP_MICROSECONDS = 50 };
 #define FREEING_SECONDS 1.0 /* for which of() waits to learn that an address has been reused */

@@ -2,7 +2,7 @@
  *
  * A handle enters the table before it is ready, so of all the threads that race for one address one
  * wins and the others get its handle. It joins its owner while it has a use of that owner. */
-#include "handle.h"
+#include "lifetime.h"
 
 static PyObject *kind_attribute;
 PyObject *watch_callback;

@@ -3,7 +3,7 @@
  * A lock and a borrow name their thread by an id that is never used again, so that a new thread
  * cannot pass for one that has ended. Each thread touches only its own record. The two numbers of
  * the last fork change only in a child that has one thread. */
-#include "handle.h"
+#include "support.h"
 
 static POBJ_THREAD_LOCAL thread current;
 static _Atomic uint64_t last_id;

@@ -15,7 +15,7 @@
  *
  * A waiter polls, detached, so no wake-up can be lost to a fork or a signal. After a millisecond it
  * sets WANTED, and then only such waiters may take the lock. */
-#include "handle.h"
+#include "relations.h"
 
 enum {
     USED = 1 << 0,

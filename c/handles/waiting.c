@@ -3,7 +3,7 @@
  * Neither waits for a use that could never end: one of its own thread, of a thread that is lost, or
  * a view. Other threads begin and end uses meanwhile, so each survey is only good for deciding
  * whether to look again. What makes a free safe is in free.c. */
-#include "handle.h"
+#include "lifetime.h"
 
 #define HAND_OVER_SECONDS 1.0 /* far more than a drop on another thread needs to reach the lock */
 enum { MOST_TRIES = 2000 };

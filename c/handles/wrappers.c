@@ -3,7 +3,7 @@
  * Nothing may be dropped there, since that can run any code. So room is made first, a reference is
  * taken only if it fits, and the list is dropped once the lock is released. A list belongs to one
  * thread. */
-#include "handle.h"
+#include "support.h"
 
 python_helpers helpers;
 

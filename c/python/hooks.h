@@ -1,7 +1,7 @@
 /* Every way in which a floor of pyobjpreserve._runtime calls one above it.
  *
  * The core calls this folder through the pobj_host_ functions, pobj_tracker and pobj_watcher, which
- * core.h declares. c/handles has two hooks of its own, in handle.h: watch_callback and
+ * core.h declares. c/handles has two hooks of its own, in lifetime.h: watch_callback and
  * dealloc_of_handles. */
 #ifndef POBJ_HOOKS_H
 #define POBJ_HOOKS_H

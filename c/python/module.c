@@ -1,6 +1,6 @@
 /* pyobjpreserve._runtime: the process's one copy of the library. It stands above every floor, sets
  * each up once, and exports its names. Imports of it do not overlap, so nothing races. */
-#include "../handles/handle.h"
+#include "../handles/declared.h"
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *value)
 {
