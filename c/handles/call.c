@@ -206,6 +206,10 @@ static POBJ_APART int start_consuming(call *self, retry *again)
             status = 0;
         }
     }
+    if (status == 1 && inherit_from_consumed(self) < 0) {
+        stop_consuming(self, self->use_count, false);
+        status = -1;
+    }
     return status;
 }
 
@@ -213,7 +217,7 @@ static int enter(call *self)
 {
     for (retry again = {0};; again.found.thread = 0, again.found.ending = NULL) {
         int status = take_locks_and_uses(self);
-        if (POBJ_UNLIKELY(self->declared->keep || self->consumed) && status == 1 && !self->kept &&
+        if (POBJ_UNLIKELY(self->declared->keep) && status == 1 && !self->kept &&
             keep_arguments(self) < 0)
             return -1;
         if (POBJ_UNLIKELY(self->consumed) && status == 1)

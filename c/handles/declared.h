@@ -85,6 +85,9 @@ handle *find_above(const call *self, handle *start, PyTypeObject *cls);
 int choose_owner(const call *self, const output *rule, handle **owner);
 /* Before C is called: keeps what the library will go on using. 0, or -1 with an exception. */
 int keep_arguments(call *self);
+/* C may take a consumed pointer over, and with it all that it uses. Call this only once those
+ * handles are closed, and so can be given no more to keep. 0, or -1 with an exception. */
+int inherit_from_consumed(call *self);
 /* Moves the pending exception to the call's frame. */
 void note_failure(call *self);
 /* Takes over what C returned, and gives the call's result. */

@@ -229,13 +229,13 @@ static POBJ_APART void settle_all(handle *first, wrapper_list *next, closing *ho
 
 POBJ_APART void settle(handle *self, closing *how) { settle_all(self, &(wrapper_list){0}, how); }
 
-POBJ_HOT void free_dropped(handle *self)
+/* No other thread can reach it, so it has no use but for being open, and nothing holds it off.
+ * Returns what clear_weakrefs() does, since they would give the revived wrapper. */
+static PyObject *claim_dropped(handle *self)
 {
-    POBJ_PAUSE("handle: dropped");
-    /* No other thread can reach it, so it has no use but for being open, and nothing holds it off.
-     * The lock keeps a find() that has seen it open from getting the revived wrapper. */
     uint64_t state = atomic_load(&self->state);
     POBJ_ASSERT(!(state & HANDLE_DUE) && state / HANDLE_USE == !(state & HANDLE_CLOSED));
+    /* The lock keeps a find() that has seen it open from getting the revived wrapper. */
     pobj_lock_take(&self->head.lock);
     PyObject *watch = NULL; /* which must not be cleared, since that means garbage */
     if (!refcount_weakref_is_dead(self->watch)) {
@@ -248,14 +248,22 @@ POBJ_HOT void free_dropped(handle *self)
     if (state & HANDLE_HELD_OFF)
         atomic_fetch_sub(&handles_held_off, 1);
     Py_XDECREF(watch);
-    /* Weakrefs would give the revived wrapper too. Their callbacks come when it dies again. */
-    self->cleared = clear_weakrefs(wrapper_of(self), watch);
+    return clear_weakrefs(wrapper_of(self), watch);
+}
+
+POBJ_HOT void free_dropped(handle *self)
+{
+    POBJ_PAUSE("handle: dropped");
+    PyObject *cleared = claim_dropped(self);
     /* No call can get past a closed handle to a lock that is its alone. */
     bool is_alone = self->tree == self && !self->joined && !atomic_load(&self->joiners);
     PyObject_GC_Track(Py_NewRef(wrapper_of(self)));
     wrapper_list next = {0};
     if (carry_out(self, is_alone, &next, NULL) && (self->top != self || next.count))
         settle_all(owner_of(self), &next, NULL);
+    /* Even if the free was left to another thread, which would run them with the tree locked. */
+    if (cleared)
+        run_weakref_callbacks(cleared);
 }
 
 void settle_consumed(handle *self)

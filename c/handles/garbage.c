@@ -56,8 +56,6 @@ static void handle_dealloc(PyObject *self)
     {
         PyTypeObject *cls = Py_TYPE(self);
         PyObject_ClearWeakRefs(self);
-        if (is_handle(self) && as_handle(self)->cleared)
-            run_weakref_callbacks(as_handle(self)->cleared);
         cls->tp_clear(self);
         wrapper_dealloc(self);
         Py_DECREF(cls);

@@ -69,7 +69,6 @@ typedef struct handle {
     _Atomic(PyObject *) last_call; /* the name of a declared function, which is never freed */
     _Atomic size_t owned_count;
     struct handle *next_left;     /* while it is due and left to another thread */
-    PyObject *cleared;            /* after its drop: the weakrefs whose callbacks are to come */
     struct handle *next_in_table; /* under the shard's lock */
     /* Under its own lock. */
     PyObject *watch; /* a weakref to the wrapper, which the collector clears in garbage */

@@ -123,16 +123,19 @@ bool find_holders(handle *self, size_t most, bool within_ring, wrapper_list *lis
     return asked.has_dropped;
 }
 
-bool is_held_from_outside(handle *self, handle *top, bool *may_pass)
+bool is_held_from_outside(handle *self, handle *top, departure *leaving)
 {
     wrapper_list holders = {0};
     bool found = false;
     if (POBJ_STRONG(atomic_load(&self->head.word)) > 1)
-        *may_pass |= found = find_holders(self, SIZE_MAX, true, &holders);
+        leaving->is_likely |= found = find_holders(self, SIZE_MAX, true, &holders);
     for (size_t i = 0; !found && i < holders.count; i++) {
         handle *each = as_handle(holders.items[i]);
         found = each != top && !is_above(top, each);
-        *may_pass |= found && (atomic_load(&each->state) & HANDLE_DUE);
+        if (found) {
+            leaving->is_likely |= atomic_load(&each->state) & HANDLE_DUE;
+            leaving->thread = atomic_load(&each->freed_by);
+        }
     }
     list_drop(&holders);
     return found;
@@ -232,7 +235,10 @@ static PyObject *waits_for(PyObject *Py_UNUSED(module), PyObject *wrapper)
     if (!is_handle(wrapper) || !is_idle(atomic_load(&as_handle(wrapper)->state)))
         Py_RETURN_NONE;
     wrapper_list list = {0};
-    find_holders(as_handle(wrapper), SIZE_MAX, true, &list);
+    if (find_holders(as_handle(wrapper), SIZE_MAX, true, &list)) {
+        list_drop(&list);
+        Py_RETURN_NONE; /* a holder that is being dropped is on no ring */
+    }
     find_owned(as_handle(wrapper), SIZE_MAX, &list);
     return list_export(&list);
 }

@@ -72,9 +72,14 @@ extern _Atomic size_t handles_held_off;
 bool find_holders(handle *self, size_t most, bool within_ring, wrapper_list *list);
 /* Adds up to `most` of those that it owns and that have not been freed. */
 void find_owned(handle *self, size_t most, wrapper_list *list);
-/* Whether it has a holder that is being dropped, or that is neither `top` nor owned by it. Sets
- * *may_pass if that holder is being dropped or freed. */
-bool is_held_from_outside(handle *self, handle *top, bool *may_pass);
+/* Whether a holder is on its way out. */
+typedef struct {
+    bool is_likely;  /* it has been dropped, or its free is due */
+    uint64_t thread; /* that is in its free, or zero */
+} departure;
+
+/* Whether it has a holder that is being dropped, or that is neither `top` nor owned by it. */
+bool is_held_from_outside(handle *self, handle *top, departure *leaving);
 /* Adds the waiting handles that a handle or a container holds. */
 void find_waiting(pobj_object *holder, wrapper_list *list);
 /* For an idle handle: whether another must be freed first. *may_be_ring says whether that one could

@@ -79,22 +79,6 @@ static int open_store(call *self, handle *keeper)
     return self->kept ? 0 : -1;
 }
 
-/* C may take a consumed pointer over, and with it all that it uses. */
-static int inherit_from_consumed(call *self, handle *keeper)
-{
-    int status = 0;
-    for (size_t i = 0; status == 0 && i < self->use_count; i++) {
-        handle *each = self->used[i];
-        PyObject *store = self->consumed >> i & 1 ? read_field(&each->head, &each->kept) : Py_None;
-        if (store == Py_None)
-            continue;
-        self->kept_handles |= 1u << i;
-        status = store && open_store(self, keeper) == 0 ? absorb(self->kept, store) : -1;
-        Py_XDECREF(store);
-    }
-    return status;
-}
-
 static int run_keeping_hook(PyObject *hook, call *self)
 {
     PyObject *first = Py_BuildValue("OKO", self->kept, (unsigned long long)self->part_address,
@@ -104,27 +88,51 @@ static int run_keeping_hook(PyObject *hook, call *self)
     return self->ticket ? 0 : -1;
 }
 
+/* The handle that is to keep, unless the call makes that. */
+static handle *given_keeper(const call *self)
+{
+    return self->declared->makes_handle ? NULL : first_survivor(self);
+}
+
 int keep_arguments(call *self)
 {
     const Function *declared = self->declared;
-    handle *given = declared->makes_handle ? NULL : first_survivor(self), *keeper = given;
-    if (!keeper && !declared->makes_handle) {
-        if (declared->keep)
-            PyErr_Format(PyExc_TypeError, "%s() was given no handle that could keep its arguments",
-                         declared->caller);
-        return declared->keep ? -1 : 0;
+    handle *given = given_keeper(self);
+    if (!given && !declared->makes_handle) {
+        PyErr_Format(PyExc_TypeError, "%s() was given no handle that could keep its arguments",
+                     declared->caller);
+        return -1;
     }
     /* The memory of a part outlives its handle, for as long as the owner that frees it. */
-    if (keeper)
-        keeper = nearest_with_free(keeper);
+    handle *keeper = given ? nearest_with_free(given) : NULL;
     self->part_address = keeper == given ? 0 : given->address;
-    if (inherit_from_consumed(self, keeper) < 0 ||
-        (declared->keep &&
-         (open_store(self, keeper) < 0 || run_keeping_hook(declared->keep, self) < 0)))
+    if (open_store(self, keeper) < 0 || run_keeping_hook(declared->keep, self) < 0)
         return -1;
     if (given) /* which has the keeper's lock, if that has one */
         join_trees(self, given);
     return 0;
+}
+
+int inherit_from_consumed(call *self)
+{
+    handle *given = given_keeper(self);
+    if (!given && !self->declared->makes_handle)
+        return 0;
+    int status = 0;
+    for (size_t i = 0; status == 0 && i < self->use_count; i++) {
+        handle *each = self->used[i];
+        PyObject *store = self->consumed >> i & 1 ? read_field(&each->head, &each->kept) : Py_None;
+        if (store == Py_None)
+            continue;
+        self->kept_handles |= 1u << i;
+        status = store && open_store(self, given ? nearest_with_free(given) : NULL) == 0
+                     ? absorb(self->kept, store)
+                     : -1;
+        Py_XDECREF(store);
+    }
+    if (given)
+        join_trees(self, given);
+    return status;
 }
 
 static int keep_in(call *self, handle *made)

@@ -122,13 +122,13 @@ static int refuse(PyObject *error, handle *self, const char *caller, const char 
     return -1;
 }
 
-static bool has_outside_holder(handle *self, bool *may_pass)
+static bool has_outside_holder(handle *self, departure *leaving)
 {
     wrapper_list owned = {0};
-    bool found = is_held_from_outside(self, self, may_pass);
+    bool found = is_held_from_outside(self, self, leaving);
     find_owned(self, SIZE_MAX, &owned);
     for (size_t i = 0; !found && i < owned.count; i++) {
-        found = is_held_from_outside(as_handle(owned.items[i]), self, may_pass);
+        found = is_held_from_outside(as_handle(owned.items[i]), self, leaving);
         find_owned(as_handle(owned.items[i]), SIZE_MAX, &owned);
     }
     list_drop(&owned);
@@ -140,21 +140,33 @@ static bool is_used_only_once(handle *self)
     return atomic_load(&self->state) / HANDLE_USE == 2 && !atomic_load(&self->owned_count);
 }
 
+static bool may_outwait(const departure *leaving, thread *me, retry *again)
+{
+    if (!leaving->thread)
+        return leaving->is_likely && ++again->holder_tries < MOST_TRIES;
+    again->found.thread = leaving->thread;
+    return leaving->thread != me->id && !thread_is_lost(leaving->thread);
+}
+
 int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller, retry *again)
 {
+    bool runs_left = locked && self->tree && !me->top->outer;
     if (self->is_part || is_inside_owner(self))
         return refuse(PyExc_ValueError, self, caller, "it is a part of its owner");
+    begin_look(&again->found);
     /* A holder that has been dropped can live until another thread's collection ends. */
     uint64_t collector = atomic_load(&mirroring_thread);
-    bool may_pass = collector && collector != pobj_thread_id();
-    if (has_outside_holder(self, &may_pass))
-        return may_pass && ++again->holder_tries < MOST_TRIES
+    departure leaving = {.is_likely = collector && collector != pobj_thread_id()};
+    if (has_outside_holder(self, &leaving)) {
+        if (runs_left)
+            run_left(tree_take_left(self->tree), true, NULL);
+        return may_outwait(&leaving, me, again)
                    ? 0
                    : refuse(PyExc_ValueError, self, caller,
                             "another handle holds it, or what it owns");
+    }
     if (is_used_only_once(self))
         return 1;
-    begin_look(&again->found);
     survey found = survey_tree(self, me);
     if (found.uses.views)
         return refuse(PyExc_BufferError, self, caller, "a view of its memory is alive");
@@ -170,7 +182,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
         return 0;
     closing how = {0};
     close_owned(self, &how);
-    if (locked && self->tree && !me->top->outer)
+    if (runs_left)
         run_left(tree_take_left(self->tree), true, &how);
     if (raise_errors(&how) < 0)
         return -1;

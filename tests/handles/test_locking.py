@@ -2,60 +2,18 @@
 
 import contextlib
 import functools
-import gc
 import os
 import signal
 import sys
 import threading
 import time
-import weakref
 
 import pytest
+from other_threads import blocked, elsewhere, meanwhile, would_deadlock
 
 import pyobjpreserve as po
 from pyobjpreserve import bind
 from pyobjpreserve.testing import race
-
-
-@contextlib.contextmanager
-def meanwhile(manager):
-    """Have another thread stay inside a with block."""
-    inside, leave = threading.Event(), threading.Event()
-
-    def stay():
-        with manager:
-            inside.set()
-            leave.wait()
-
-    (thread := threading.Thread(target=stay)).start()
-    inside.wait()
-    try:
-        yield leave
-    finally:
-        leave.set()
-        thread.join()
-
-
-def elsewhere(function, *arguments):
-    return race(lambda: function(*arguments))[0]
-
-
-@contextlib.contextmanager
-def blocked(function, *arguments):
-    """The call, on another thread, is still waiting when the block begins."""
-    (thread := threading.Thread(target=function, args=arguments)).start()
-    thread.join(0.03)
-    assert thread.is_alive()
-    yield
-    thread.join()
-
-
-def would_deadlock(function):
-    try:
-        function()
-    except RuntimeError as error:
-        return "would deadlock" in str(error)
-    return False
 
 
 def test_g14_calls_and_frees_in_one_tree_never_overlap(one):
@@ -141,16 +99,6 @@ def test_close_can_wait_for_other_threads_but_not_for_its_own(one):
     node = one.Node(None)
     with node.borrow(), bind.view(node, node.data(), 1):
         node.close(wait=True)
-
-
-def test_g14_a_consuming_call_waits_for_a_borrow_whose_thread_can_still_make_calls(one):
-    node = one.Node(None)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(node.borrow())
-        with blocked(node.finish, 0):
-            assert node.use() == 7
-            stack.close()
-    assert node.closed
 
 
 def test_a_ring_of_waits_is_an_error_for_the_thread_that_would_close_it(one):
@@ -427,86 +375,6 @@ def test_g14_calls_that_overlap_on_one_slot_keep_both_values():
         assert freed == [5]
         put(keeper, Item(30))
         assert sorted(freed) == [5, 10, 20]
-
-
-@pytest.mark.thread_unsafe(reason="another thread's collection could delay the drop")
-@pytest.mark.parametrize("refer", [weakref.ref, lambda target: po.WeakRef(target).lock])
-@pytest.mark.parametrize("is_left", [False, True])
-def test_g3_no_weak_reference_gives_a_handle_that_was_dropped(refer, is_left):
-    seen = []
-    Thing = type("Thing", (po.Handle,), {}, free=lambda _: seen.append(reference()))
-    with Thing(1) as owner:
-        reference = refer(thing := Thing(2, owner))
-        with meanwhile(owner.borrow(lock=is_left)):
-            del thing
-            assert reference() is None
-    assert seen == [None, None]
-
-
-@pytest.mark.thread_unsafe(reason="another thread's collection could delay the drop")
-@pytest.mark.parametrize("is_left", [False, True])
-def test_g13_the_weakref_callbacks_of_a_dropped_handle_come_after_its_free(is_left):
-    events = []
-    Thing = type("Thing", (po.Handle,), {}, free=events.append)
-    with Thing(1) as owner:
-        thing = Thing(2, owner)
-        proxy = weakref.proxy(thing, lambda each: events.append(each is proxy))
-        weakref.finalize(thing, events.append, "finalized")
-        with meanwhile(owner.borrow(lock=is_left)):
-            del thing
-    gc.collect()  # without prompt freeing, CPython sends the last drop back here
-    assert events[0] == 2 and sorted(map(str, events[1:])) == ["1", "True", "finalized"]
-
-
-def test_a_consuming_call_waits_for_a_holder_that_another_thread_is_freeing():
-    def free(_):
-        inside.set()
-        time.sleep(0.01)
-        events.append("freed")
-
-    class Holder(po.Handle, free=free):
-        item = po.Field()
-
-    inside, events = threading.Event(), []
-    holder = Holder(1)
-    holder.item = item = Holder(2)
-    (thread := threading.Thread(target=holder.close)).start()
-    inside.wait()
-    bind.function(events.append, bind.consumed)(item)
-    thread.join()
-    assert events == ["freed", 2]
-
-
-@pytest.mark.thread_unsafe(reason="drives the collector")
-def test_a_consuming_call_waits_for_a_keeper_that_only_a_collection_holds(one):
-    class Slow:
-        def __del__(self):
-            inside.set()
-            leave.wait()
-
-    def collect():
-        while not inside.is_set():
-            gc.collect()
-
-    inside, leave = threading.Event(), threading.Event()
-    keeper, item = one.Node(None), one.Node(None)
-    child = one.Node(keeper)
-    keeper.hold(item)
-    gc.disable()
-    try:
-        slow = Slow()
-        slow.itself = slow
-        del slow
-        (collector := threading.Thread(target=collect)).start()
-        inside.wait()
-    finally:
-        gc.enable()
-    del child, keeper
-    (timer := threading.Timer(0.02, leave.set)).start()
-    item.finish(0)
-    assert item.closed
-    timer.join()
-    collector.join()
 
 
 PROGRAM = """

@@ -145,6 +145,19 @@ def test_g13_an_item_waits_for_a_holder_that_is_being_dropped(end):
     assert freed == [1, 2 if end == "close" else -2]
 
 
+@isolated(hooks=True)
+def test_g13_a_ring_waits_for_a_holder_that_is_being_dropped():
+    holders, a, b = [unbiased(Locked, 1)], Locked(2), Locked(3)
+    holders[0].item, a.item, b.item = a, b, a
+    dropping = Paused("handle: dropped", holders.clear)
+    a.close()
+    b.close()
+    assert freed == []
+    dropping.finish()
+    assert freed[0] == 1 and sorted(freed) == [1, 2, 3]
+    a.item = None
+
+
 @isolated("freed", "lets go", hooks=True)
 def test_g13_an_item_is_freed_if_its_holder_goes_just_after_it_was_seen(how):
     holder, item = Locked(1), Locked(2)
