@@ -14,8 +14,6 @@
 enum { DEBUG_SAVEALL = 32 };
 
 static PyObject *saved_garbage, *get_debug, *set_debug; /* of the gc module */
-static bool is_saving;
-static Py_ssize_t first_saved;
 static bool has_heard;
 static PyObject *choose_at_exit;
 
@@ -82,7 +80,7 @@ static bool switch_saving(bool on)
 static void start_saving(void)
 {
     first_saved = PyList_Size(saved_garbage);
-    is_saving = switch_saving(true);
+    saving_to = switch_saving(true) ? saved_garbage : NULL;
 }
 
 static bool watch_is_cleared(handle *each) { return refcount_weakref_is_dead(each->watch); }
@@ -95,7 +93,7 @@ static PyObject *on_watch_cleared(PyObject *Py_UNUSED(self), PyObject *const *ar
     uint64_t collector = atomic_load(&collecting_thread);
     if (collector == this_thread()->id) {
         unfreed_garbage++;
-        if (!has_heard && !is_saving)
+        if (!has_heard && !saving_to)
             start_saving();
         has_heard = true;
     } else if (!collector && PyVectorcall_NARGS(count) && Py_REFCNT(args[0]) > 1) {
@@ -137,6 +135,17 @@ static void end_uses_among(PyObject *garbage)
         if (Py_IS_TYPE(object, &Borrow_Type) || Py_IS_TYPE(object, &View_Type))
             borrow_end_all(object);
     }
+}
+
+/* Any code can add to gc.garbage, but only the collector clears a watch. */
+static bool is_condemned_handle(PyObject *object)
+{
+    if (!must_be_freed(object))
+        return false;
+    pobj_lock_take(&native_of(object)->lock);
+    bool is_cleared = watch_is_cleared(as_handle(object));
+    pobj_lock_drop(&native_of(object)->lock);
+    return is_cleared;
 }
 
 static bool has_edges(PyObject *wrapper)
@@ -183,7 +192,7 @@ static void close_handles_among(PyObject *garbage, PyObject *choose)
     bool has_order = false;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(garbage); i++) {
         PyObject *object = PyList_GET_ITEM(garbage, i);
-        bool is_due = must_be_freed(object);
+        bool is_due = is_condemned_handle(object);
         count += is_due;
         if (PyType_Check(object))
             stop_caching((PyTypeObject *)object);
@@ -197,7 +206,7 @@ static void close_handles_among(PyObject *garbage, PyObject *choose)
     for (PyObject *list = ordered ? ordered : garbage; list;
          list = list == ordered ? garbage : NULL)
         for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++)
-            if (must_be_freed(PyList_GET_ITEM(list, i)))
+            if ((choose ? must_be_freed : is_condemned_handle)(PyList_GET_ITEM(list, i)))
                 close_quietly(as_handle(PyList_GET_ITEM(list, i)), NULL);
     Py_XDECREF(ordered);
 }
@@ -215,8 +224,8 @@ static void renew_cleared_watches(void)
 static void on_ending(void)
 {
     PyObject *garbage = NULL, *choose = choose_at_exit;
-    if (is_saving) {
-        is_saving = false;
+    if (saving_to) {
+        saving_to = NULL;
         choose_at_exit = NULL;
         switch_saving(false);
         garbage = PyList_GetSlice(saved_garbage, first_saved, PY_SSIZE_T_MAX);

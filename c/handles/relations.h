@@ -48,6 +48,9 @@ int tree_setup(void);
 extern _Atomic uint64_t collecting_thread;
 /* For that thread: the handles that it has found to be garbage, less those that it has freed. */
 extern ptrdiff_t unfreed_garbage;
+/* For that thread too: the list to which CPython is to add the garbage, or NULL; and from where. */
+extern PyObject *saving_to;
+extern Py_ssize_t first_saved;
 
 /* A new reference to the wrapper, or NULL. A handle whose free is running counts if any_freeing is
  * set, or if it runs on this thread. */

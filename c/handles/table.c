@@ -13,6 +13,8 @@ enum { SHARDS = 256, FIRST_CAPACITY = 8, NAP_MICROSECONDS = 50 };
 
 _Atomic uint64_t collecting_thread;
 ptrdiff_t unfreed_garbage;
+PyObject *saving_to;
+Py_ssize_t first_saved;
 
 static struct shard {
     _Alignas(128) pobj_lock lock;
@@ -63,16 +65,23 @@ static void resize(struct shard *shard, size_t capacity)
     free(old);
 }
 
+/* Whether this thread is running the finalizers or the frees of garbage. Between the two, once
+ * CPython has saved what stayed garbage, it runs other code, which could revive nothing. */
+static bool is_ending_garbage(void)
+{
+    return atomic_load(&collecting_thread) == this_thread()->id &&
+           !(saving_to && PyList_Size(saving_to) > first_saved);
+}
+
 /* A new reference, unless it is closed, dying or garbage. The collector cannot decide between the
- * steps, since this thread stays attached. Its own thread is in a finalizer, and may revive what
- * still has a free to come. */
+ * steps, since this thread stays attached. Its own thread may have what has a free to come. */
 static PyObject *open_wrapper(handle *entry)
 {
     /* Under the lock, pobj_disown cannot free the wrapper, nor free_dropped() revive it. */
     pobj_lock_take(&entry->head.lock);
-    bool may_be_used = is_open(entry) && entry->watch &&
-                       (!refcount_weakref_is_dead(entry->watch) ||
-                        (has_free(entry) && atomic_load(&collecting_thread) == this_thread()->id));
+    bool may_be_used =
+        is_open(entry) && entry->watch &&
+        (!refcount_weakref_is_dead(entry->watch) || (has_free(entry) && is_ending_garbage()));
     POBJ_PAUSE("table: seen open");
     bool alive = may_be_used && refcount_try_incref(wrapper_of(entry));
     pobj_lock_drop(&entry->head.lock);

@@ -19,6 +19,15 @@ void verdicts_close(void);
 
 /* ---- mirror.c ---- */
 
+/* A wrapper that dies takes its report along, and its targets then survive this collection. Only
+ * with the GIL can a finalizer do that to garbage, so only there does the mirror hold
+ * wrappers, at little cost. */
+#ifdef Py_GIL_DISABLED
+#define HOLDS_WRAPPERS false
+#else
+#define HOLDS_WRAPPERS true
+#endif
+
 int mirror_setup(void);
 /* Takes the snapshot. It starts from the wrappers among a list of objects or, for NULL, from the
  * registry: from all of it, or only from what is new since the last time. */

@@ -7,10 +7,15 @@
 #define POBJ_HOOKS_H
 
 #include <Python.h>
+#include <stdbool.h>
 
 /* From wrapper.c up to mirror.c: the mirror's parts of a wrapper's tp_traverse and tp_clear. */
 int mirror_traverse(PyObject *face, visitproc visit, void *arg);
 int mirror_clear(PyObject *face);
+
+/* From wrapper.c up to ref.c: whether a wrapper has given its edge away, and so must not report it.
+ */
+bool is_abandoned_lease(PyObject *wrapper);
 
 /* From cycles.c up to mirror.c there is snapshot.let_go, in mirror.h. */
 

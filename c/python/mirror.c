@@ -28,15 +28,6 @@ typedef struct {
 
 _Static_assert(offsetof(Proxy, native) == offsetof(pobj_wrapper, native), "a face is either");
 
-/* A wrapper that dies takes its report along, and its targets then survive this collection. Only
- * with the GIL can a finalizer do that to garbage, so only there are wrappers held, at little cost.
- */
-#ifdef Py_GIL_DISABLED
-#define HOLDS_WRAPPERS false
-#else
-#define HOLDS_WRAPPERS true
-#endif
-
 static snapshot current;
 static struct {
     uint32_t *targets;

@@ -95,6 +95,18 @@ static PyObject *lease_call(PyObject *self, PyObject *const *Py_UNUSED(args),
     Py_RETURN_NONE;
 }
 
+/* It is here so that CPython notes that the finalizers have run. The cdata's has then called it. */
+static void lease_finalize(PyObject *Py_UNUSED(self)) {}
+
+/* The reference is the program's as soon as the cdata lets go without a call. But a collection may
+ * hold the lease beyond that: as garbage or, with the GIL, in the mirror. */
+bool is_abandoned_lease(PyObject *self)
+{
+    if (!Py_IS_TYPE(self, &Lease_Type) || ((Lease *)self)->ended)
+        return false;
+    return PyObject_GC_IsFinalized(self) || (HOLDS_WRAPPERS && Py_REFCNT(self) == 1);
+}
+
 static void lease_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
@@ -120,6 +132,7 @@ PyTypeObject Lease_Type = {
     .tp_call = PyVectorcall_Call,
     .tp_vectorcall_offset = offsetof(Lease, call),
     .tp_traverse = wrapper_traverse,
+    .tp_finalize = lease_finalize,
     .tp_dealloc = lease_dealloc,
 };
 

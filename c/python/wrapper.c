@@ -273,8 +273,11 @@ static PyObject *wrapper_new(PyTypeObject *cls, PyObject *args, PyObject *kwargs
 int wrapper_traverse(PyObject *self, visitproc visit, void *arg)
 {
     /* As the instances of any other class do. That is how pyobjpreserve.debug finds wrappers. */
-    if (!(Py_TYPE(self)->tp_flags & Py_TPFLAGS_HEAPTYPE))
+    if (!(Py_TYPE(self)->tp_flags & Py_TPFLAGS_HEAPTYPE)) {
         Py_VISIT(Py_TYPE(self));
+        if (is_abandoned_lease(self))
+            return 0;
+    }
 #if WRAPPER_HAS_DICT
     Py_VISIT(((Wrapper *)self)->dict);
 #endif

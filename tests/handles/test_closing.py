@@ -159,6 +159,39 @@ def test_of_on_another_thread_makes_no_second_owner_for_garbage():
 
 
 @collects
+@pytest.mark.parametrize("ours_is_skipped", [False, True])
+def test_garbage_is_not_found_once_it_is_too_late_to_revive_it(ours_is_skipped):
+    def earlier(phase, info):
+        if phase == "stop":
+            found.append(Thing.find(1))
+            if ours_is_skipped:
+                gc.callbacks.remove(earlier)
+
+    (Thing, freed), found = family(), []
+    thing = Thing(1)
+    thing.me = thing
+    del thing
+    gc.callbacks.insert(0, earlier)
+    gc.collect()
+    if not ours_is_skipped:
+        gc.callbacks.remove(earlier)
+    found.append(Thing.find(1))
+    gc.collect()
+    assert found == [None, None] and freed == [1]
+
+
+@collects
+def test_a_live_handle_that_is_put_in_gc_garbage_stays_open():
+    Thing, freed = family()
+    live, thing = Thing(1), Thing(2)
+    thing.me = thing
+    thing.other = type("Parker", (list,), {"__del__": lambda me: gc.garbage.extend(me)})([live])
+    del thing
+    gc.collect()
+    assert freed == [2] and not live.closed
+
+
+@collects
 def test_a_program_that_saves_all_garbage_keeps_its_handles_open():
     Thing, freed = family()
     thing = Thing(1)

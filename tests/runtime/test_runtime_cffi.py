@@ -1,12 +1,13 @@
 """The C API through cffi, on the objects that Python holds."""
 
+import ctypes
 import gc
 import sys
 import uuid
 import weakref
 
 import pytest
-from specimens import Node
+from specimens import Node, once_mirrored
 
 import pyobjpreserve as po
 from pyobjpreserve.testing import race
@@ -284,6 +285,35 @@ def test_removing_a_cdatas_destructor_hands_its_reference_to_c():
     from_cdata(borrow_cdata(node), True)
     ffi.release(kept := to_cdata(node))
     assert po.counts(node).strong == 1 and kept
+
+
+def cdata_of_a_node():
+    node = Node()
+    node.note = "whole"
+    return to_cdata(node)
+
+
+@pytest.mark.thread_unsafe(reason="drives the collector")
+def test_g6_a_reference_that_is_handed_to_c_after_the_walk_keeps_its_object_whole():
+    pointer = cdata_of_a_node()
+    with once_mirrored(lambda: ffi.gc(pointer, None)):
+        gc.collect()
+    assert vars(from_cdata(pointer, steal=True)) == {"note": "whole"}
+
+
+@pytest.mark.thread_unsafe(reason="drives the collector")
+def test_g6_so_does_one_that_garbage_hands_over():
+    def hand_over(_):
+        """As a __del__ would, but sure to come before the cdata's own finalizer."""
+        ffi.gc(ctypes.cast(address, ctypes.py_object).value, None)
+
+    owner = Node()
+    owner.me, owner.pointer = owner, cdata_of_a_node()
+    address, raw = id(owner.pointer), ffi.cast("pobj_object *", owner.pointer)
+    reference = weakref.ref(owner, hand_over)
+    del owner
+    gc.collect()
+    assert reference() is None and vars(from_cdata(raw, steal=True)) == {"note": "whole"}
 
 
 def test_dropping_a_cdata_runs_no_python_code_that_could_swallow_a_ctrl_c():
