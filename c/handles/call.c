@@ -270,7 +270,7 @@ POBJ_HOT POBJ_APART PyObject *run_call(Function *declared, PyObject *blank, PyOb
     call self; /* set member by member, since a memset of this size is slow on some processors */
     self.first = NULL;
     self.kept = self.ticket = NULL;
-    self.part_address = self.use_count = self.root_count = 0;
+    self.use_count = self.root_count = 0;
     self.owned_values = self.consumed = self.kept_handles = self.released = 0;
     self.self = blank;
     if (count < declared->fewest || count > declared->most)

@@ -40,7 +40,8 @@ static int unpack(Function *self, PyObject *description)
                               optional, &each->target, optional, &each->owner, optional,
                               &each->wrap))
             return -1;
-        self->makes_handle |= each->kind == RESULT_NEW || each->kind == RESULT_SELF;
+        self->makes_handle |= is_new(each);
+        self->gives_handle |= each->kind > RESULT_CALL;
         self->needs_more |= each->owner && each->owner != Py_Ellipsis;
     }
     self->needs_more |= !self->is_reentrant;

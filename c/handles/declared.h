@@ -37,6 +37,11 @@ typedef struct {
     PyObject *wrap;   /* makes a pointer of the value */
 } output;
 
+static inline bool is_new(const output *rule)
+{
+    return rule->kind == RESULT_NEW || rule->kind == RESULT_SELF;
+}
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
@@ -49,10 +54,10 @@ typedef struct {
     PyTypeObject *constructs;
     int fewest, most; /* of Python's arguments */
     int locks, is_reentrant, is_free;
-    bool makes_handle;
-    bool reads_new;  /* other code runs while a new pointer is in hand */
-    bool needs_more; /* than Python's arguments, before C can be called */
-    bool is_plain;   /* what C returns is the result, unchecked */
+    bool makes_handle, gives_handle; /* of a new pointer; of any */
+    bool reads_new;                  /* other code runs while a new pointer is in hand */
+    bool needs_more;                 /* than Python's arguments, before C can be called */
+    bool is_plain;                   /* what C returns is the result, unchecked */
     int parameter_count, output_count;
     parameter *parameters; /* with one more, for any further arguments */
     output *outputs;
@@ -64,10 +69,9 @@ typedef struct {
     PyObject *self; /* of a constructor */
     PyObject *const *arguments;
     int argument_count, value_count;
-    handle *first;          /* among the arguments */
-    PyObject *kept;         /* the store of its keeper */
-    PyObject *ticket;       /* what the keep hook gave, for the let_go hook */
-    uintptr_t part_address; /* of the handle for which an owner does the keeping, or zero */
+    handle *first;    /* among the arguments */
+    PyObject *kept;   /* the store of its keeper, or one that stands in for a result's */
+    PyObject *ticket; /* what the keep hook gave, for the let_go hook */
     /* Sets of indexes: into values, and into used. */
     uint32_t owned_values, consumed, kept_handles, released;
     size_t use_count, root_count;
@@ -77,17 +81,26 @@ typedef struct {
     uint8_t positions[MOST_ARGUMENTS]; /* of the used among the arguments */
 } call;
 
+/* ---- keeping.c. Each int is 0, or -1 with an exception. ---- */
+
+/* Calls a function with `first` and then the arguments that Python gave. */
+PyObject *call_with_arguments(PyObject *function, PyObject *first, const call *self);
+/* Before C is called: keeps what the library will go on using. */
+int keep_arguments(call *self);
+/* C may take a consumed pointer over, and with it all that it uses. Call this only once those
+ * handles are closed, and so can be given no more to keep. */
+int inherit_from_consumed(call *self);
+/* For a call that has a store: has a result keep what is in it, unless an argument does. */
+int keep_in_result(call *self, handle *made);
+/* After a success: lets go of what is released, and of what was in the slots. */
+int let_go_of_replaced(const call *self, PyObject *const *outputs);
+
 /* ---- results.c ---- */
 
 /* The nearest handle of a class, from this one up through its owners. NULL with TypeError. */
 handle *find_above(const call *self, handle *start, PyTypeObject *cls);
 /* The handle that is to own an output, or NULL. 0, or -1 with TypeError. */
 int choose_owner(const call *self, const output *rule, handle **owner);
-/* Before C is called: keeps what the library will go on using. 0, or -1 with an exception. */
-int keep_arguments(call *self);
-/* C may take a consumed pointer over, and with it all that it uses. Call this only once those
- * handles are closed, and so can be given no more to keep. 0, or -1 with an exception. */
-int inherit_from_consumed(call *self);
 /* Moves the pending exception to the call's frame. */
 void note_failure(call *self);
 /* Takes over what C returned, and gives the call's result. */

@@ -21,10 +21,8 @@ bool begin_use(handle *self)
 bool begin_late_use(handle *self)
 {
     uint64_t state = atomic_load(&self->state);
-    /* What it owns and keeps waits for it again, and so must be told again. */
-    while (!(state & (HANDLE_DUE | HANDLE_CONSUMED)))
-        if (atomic_compare_exchange_weak(&self->state, &state,
-                                         (state & ~(uint64_t)HANDLE_WAS_IDLE) + HANDLE_USE))
+    while (!(state & (HANDLE_DUE | HANDLE_CONSUMED | HANDLE_UNREACHED)))
+        if (atomic_compare_exchange_weak(&self->state, &state, state + HANDLE_USE))
             return true;
     return false;
 }
@@ -132,27 +130,15 @@ static POBJ_COLD void untangle(handle *self, wrapper_list *next)
     shelter_end(me, pending);
 }
 
-/* True once for each time that it becomes idle. */
-static bool is_newly_idle(handle *self)
+/* Adds it to `tangled` if it waits for a handle that may be waiting too. */
+static bool claim(handle *self, wrapper_list *tangled)
 {
-    uint64_t state = atomic_load(&self->state);
-    while (is_idle(state) && !(state & HANDLE_WAS_IDLE))
-        if (atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_WAS_IDLE))
-            return true;
-    return false;
-}
-
-static bool claim(handle *self, wrapper_list *next)
-{
-    bool may_be_ring;
+    bool by_idle;
     if (!is_idle(atomic_load(&self->state)))
         return false;
-    if (is_held_off(self, &may_be_ring)) {
-        if (may_be_ring)
-            untangle(self, next);
-        if (atomic_load(&handles_held_off) && atomic_load(&self->owned_count) &&
-            is_newly_idle(self))
-            find_waiting(&self->head, next); /* those that it both owns and keeps */
+    if (is_held_off(self, &by_idle)) {
+        if (by_idle && !(tangled->count && tangled->items[tangled->count - 1] == wrapper_of(self)))
+            list_add(tangled, wrapper_of(self));
         return false;
     }
     uint64_t state = atomic_load(&self->state);
@@ -210,21 +196,29 @@ static bool carry_out(handle *self, bool locked, wrapper_list *next, closing *ho
     return true;
 }
 
-static void settle_chain(handle *self, wrapper_list *next, closing *how)
+static void settle_chain(handle *self, wrapper_list *next, wrapper_list *tangled, closing *how)
 {
-    while (self && claim(self, next) && carry_out(self, false, next, how))
+    while (self && claim(self, tangled) && carry_out(self, false, next, how))
         self = owner_of(self);
 }
 
+/* The search for a ring costs as much as all that it passes, so it waits until nothing else can be
+ * freed. Otherwise an owner would search after each of its children. */
 static POBJ_APART void settle_all(handle *first, wrapper_list *next, closing *how)
 {
-    settle_chain(first, next, how);
-    while (next->count) {
-        PyObject *wrapper = next->items[--next->count];
-        settle_chain(as_handle(wrapper), next, how);
+    wrapper_list tangled = {0};
+    settle_chain(first, next, &tangled, how);
+    while (next->count || tangled.count) {
+        bool is_next = next->count;
+        PyObject *wrapper = is_next ? next->items[--next->count] : tangled.items[--tangled.count];
+        if (is_next)
+            settle_chain(as_handle(wrapper), next, &tangled, how);
+        else if (may_be_on_ring(as_handle(wrapper)))
+            untangle(as_handle(wrapper), next);
         Py_DECREF(wrapper);
     }
     list_drop(next);
+    list_drop(&tangled);
 }
 
 POBJ_APART void settle(handle *self, closing *how) { settle_all(self, &(wrapper_list){0}, how); }

@@ -11,15 +11,15 @@
 /* The state is these bits, and above them the number of uses: one for being open, and one for each
  * borrow, view and declared call. */
 enum {
-    HANDLE_CLAIMED = 1 << 0,  /* a thread is giving it its pointer, or has */
-    HANDLE_READY = 1 << 1,    /* it has its pointer */
-    HANDLE_CLOSED = 1 << 2,   /* no new use may begin */
-    HANDLE_DUE = 1 << 3,      /* one thread has taken on its free, or has left it to another */
-    HANDLE_FREED = 1 << 4,    /* that is done */
-    HANDLE_ASKED = 1 << 5,    /* an owner has called its close method */
-    HANDLE_HELD_OFF = 1 << 6, /* it is counted in handles_held_off */
-    HANDLE_WAS_IDLE = 1 << 7, /* the handles that waited for that have been told */
-    HANDLE_CONSUMED = 1 << 8, /* a call has closed it in order to consume it */
+    HANDLE_CLAIMED = 1 << 0,   /* a thread is giving it its pointer, or has */
+    HANDLE_READY = 1 << 1,     /* it has its pointer */
+    HANDLE_CLOSED = 1 << 2,    /* no new use may begin */
+    HANDLE_DUE = 1 << 3,       /* one thread has taken on its free, or has left it to another */
+    HANDLE_FREED = 1 << 4,     /* that is done */
+    HANDLE_ASKED = 1 << 5,     /* an owner has called its close method */
+    HANDLE_HELD_OFF = 1 << 6,  /* it is counted in handles_held_off */
+    HANDLE_UNREACHED = 1 << 7, /* by any call or holder, so it keeps none of what it owns */
+    HANDLE_CONSUMED = 1 << 8,  /* a call has closed it in order to consume it */
     HANDLE_USE = 1 << 9,
 };
 

@@ -1,9 +1,11 @@
 /* Which other handles must be freed before a closed one.
  *
  * They are those that it owns, and its holders: the handles that have it in a field, or in a RefSet
- * or RefList in a field. An owner holds what it owns only through bind.kept, until it is idle. Nor
- * does a handle on the same ring, which is a cycle of idle handles that wait for each other.
- * _handles/_order.py finds those, and gives their members one number.
+ * or RefList in a field. An owner holds what it owns only through bind.kept.
+ *
+ * A ring is a cycle of idle handles that wait for each other, and for nothing else.
+ * _handles/_order.py finds those. It first has each owner on the ring stop keeping what it owns. If
+ * a ring remains, it gives the members one number, and they then no longer hold each other.
  *
  * Any thread may free a holder or remove an edge while another is looking. So the one that looks
  * first counts the handle as held off and has its releases watched. The other first makes its
@@ -60,13 +62,14 @@ typedef struct {
     bool has_dropped; /* a holder that is being dropped, and so is not in the list */
 } question;
 
-/* An owner cannot be freed first, but it may go on using what it was given to keep until then. */
+/* An owner cannot be freed first. But the library can reach what it keeps for as long as it can
+ * reach the owner, if only from one of its other children or through a holder. */
 static bool is_still_keeping(handle *owner, pobj_object *container)
 {
     pobj_lock_take(&owner->head.lock);
     bool is_its_store = pobj_target(owner->kept) == container;
     pobj_lock_drop(&owner->head.lock);
-    return is_its_store && !is_idle(atomic_load(&owner->state));
+    return is_its_store && !(atomic_load(&owner->state) & HANDLE_UNREACHED);
 }
 
 static bool counts_as_holder(const question *asked, handle *other, pobj_object *through)
@@ -193,8 +196,20 @@ static bool has_hints(handle *self)
     return found;
 }
 
-static bool is_waited_for(handle *self)
+static bool owns_only_idle(handle *self)
 {
+    pobj_lock_take(&self->head.lock);
+    handle *each = self->first_owned;
+    while (each && is_idle(atomic_load(&each->state)))
+        each = each->next_sibling;
+    pobj_lock_drop(&self->head.lock);
+    return !each;
+}
+
+bool may_be_on_ring(handle *self)
+{
+    if (!is_idle(atomic_load(&self->state)) || !owns_only_idle(self))
+        return false;
     handle *owner = owner_of(self);
     if (owner && is_idle(atomic_load(&owner->state)))
         return true;
@@ -205,9 +220,9 @@ static bool is_waited_for(handle *self)
     return found;
 }
 
-bool is_held_off(handle *self, bool *may_be_ring)
+bool is_held_off(handle *self, bool *by_idle)
 {
-    *may_be_ring = false;
+    *by_idle = false;
     if (POBJ_STRONG(atomic_load(&self->head.word)) == 1) /* no edge leads to it */
         return false;
     wrapper_list first = {0};
@@ -222,8 +237,7 @@ bool is_held_off(handle *self, bool *may_be_ring)
     bool held = owns || has_dropped || first.count || first.out_of_memory;
     if (owns && !first.count && atomic_load(&handles_held_off))
         find_owned(self, 1, &first);
-    *may_be_ring = first.count && is_idle(atomic_load(&as_handle(first.items[0])->state)) &&
-                   is_waited_for(self);
+    *by_idle = first.count && is_idle(atomic_load(&as_handle(first.items[0])->state));
     list_drop(&first);
     return held;
 }
@@ -241,6 +255,19 @@ static PyObject *waits_for(PyObject *Py_UNUSED(module), PyObject *wrapper)
     }
     find_owned(as_handle(wrapper), SIZE_MAX, &list);
     return list_export(&list);
+}
+
+/* For an idle handle on a ring. Returns whether it may have been keeping some that it owns. */
+static PyObject *stop_keeping(PyObject *Py_UNUSED(module), PyObject *wrapper)
+{
+    if (!is_handle(wrapper))
+        return PyErr_Format(PyExc_TypeError, "a ring is made of handles");
+    handle *self = as_handle(wrapper);
+    uint64_t state = atomic_load(&self->state);
+    while (is_idle(state) && !(state & HANDLE_UNREACHED) && atomic_load(&self->owned_count))
+        if (atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_UNREACHED))
+            Py_RETURN_TRUE;
+    Py_RETURN_FALSE;
 }
 
 /* Gives a tuple of handles one number, and returns whether they lacked that. */
@@ -275,6 +302,7 @@ static PyObject *targets_of(PyObject *Py_UNUSED(module), PyObject *wrapper)
 
 PyMethodDef holder_functions[] = {
     {"waits_for", waits_for, METH_O, NULL},
+    {"stop_keeping", stop_keeping, METH_O, NULL},
     {"join_ring", join_ring, METH_O, NULL},
     {"targets_of", targets_of, METH_O, NULL},
     {0},

@@ -85,9 +85,11 @@ typedef struct {
 bool is_held_from_outside(handle *self, handle *top, departure *leaving);
 /* Adds the waiting handles that a handle or a container holds. */
 void find_waiting(pobj_object *holder, wrapper_list *list);
-/* For an idle handle: whether another must be freed first. *may_be_ring says whether that one could
- * in turn be waiting for it. */
-bool is_held_off(handle *self, bool *may_be_ring);
+/* For an idle handle: whether another must be freed first. *by_idle says whether that one could in
+ * turn be waiting for it. */
+bool is_held_off(handle *self, bool *by_idle);
+/* False if a search for a ring would be in vain. It looks at all that the handle owns and holds. */
+bool may_be_on_ring(handle *self);
 extern PyMethodDef holder_functions[];
 
 #endif

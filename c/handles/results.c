@@ -1,4 +1,4 @@
-/* What a declared call does with what C gives back, and with what C keeps.
+/* What a declared call does with what C gives back.
  *
  * A new pointer gets its handle before any Python code can run, and a failure from then on ends
  * that handle. So no exception or interrupt can leak it. All of this happens while the call has its
@@ -17,147 +17,6 @@ handle *find_above(const call *self, handle *start, PyTypeObject *cls)
                  cls->tp_name);
     return NULL;
 }
-
-static PyObject *call_with_arguments(PyObject *function, PyObject *first, const call *self)
-{
-    PyObject *all[MOST_ARGUMENTS + 2] = {NULL, first};
-    memcpy(all + 2, self->arguments, (size_t)self->argument_count * sizeof *all);
-    return PyObject_Vectorcall(function, all + 1,
-                               (size_t)(self->argument_count + 1) | PY_VECTORCALL_ARGUMENTS_OFFSET,
-                               NULL);
-}
-
-/* ---- Keeping ---- */
-
-/* Gives the handle this store, unless it has one. A new reference to the one that it has. */
-static PyObject *offer_store(handle *holder, PyObject *store)
-{
-    if (!pobj_note_edge(&holder->head, native_of(store)))
-        return PyErr_NoMemory();
-    pobj_link(&holder->head);
-    pobj_field_compare_exchange(&holder->head, &holder->kept, NULL, native_of(store));
-    return read_field(&holder->head, &holder->kept);
-}
-
-/* A call on the keeper can reach what it keeps, so the two must have one lock. */
-static void join_trees(const call *self, handle *keeper)
-{
-    if (!self->declared->locks || !keeper->tree)
-        return;
-    for (size_t i = 0; i < self->use_count; i++)
-        if ((self->kept_handles >> i & 1) && self->used[i]->tree)
-            tree_join(keeper->tree, self->used[i]->tree);
-}
-
-/* The first handle argument that is not consumed. */
-static handle *first_survivor(const call *self)
-{
-    for (size_t i = 0; i < self->use_count; i++)
-        if (!(self->consumed >> i & 1))
-            return self->used[i];
-    return NULL;
-}
-
-static int absorb(PyObject *store, PyObject *other)
-{
-    PyObject *result = PyObject_CallMethod(store, "absorb", "O", other);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
-}
-
-/* Sets self->kept to the keeper's store or, for a handle that is yet to be made, to a new one. */
-static int open_store(call *self, handle *keeper)
-{
-    if (self->kept)
-        return 0;
-    self->kept = keeper ? read_field(&keeper->head, &keeper->kept) : Py_NewRef(Py_None);
-    if (self->kept == Py_None) {
-        Py_SETREF(self->kept, PyObject_CallNoArgs(helpers.new_kept));
-        if (self->kept && keeper)
-            Py_SETREF(self->kept, offer_store(keeper, self->kept));
-    }
-    return self->kept ? 0 : -1;
-}
-
-static int run_keeping_hook(PyObject *hook, call *self)
-{
-    PyObject *first = Py_BuildValue("OKO", self->kept, (unsigned long long)self->part_address,
-                                    self->ticket ? self->ticket : Py_None);
-    Py_XSETREF(self->ticket, first ? call_with_arguments(hook, first, self) : NULL);
-    Py_XDECREF(first);
-    return self->ticket ? 0 : -1;
-}
-
-/* The handle that is to keep, unless the call makes that. */
-static handle *given_keeper(const call *self)
-{
-    return self->declared->makes_handle ? NULL : first_survivor(self);
-}
-
-int keep_arguments(call *self)
-{
-    const Function *declared = self->declared;
-    handle *given = given_keeper(self);
-    if (!given && !declared->makes_handle) {
-        PyErr_Format(PyExc_TypeError, "%s() was given no handle that could keep its arguments",
-                     declared->caller);
-        return -1;
-    }
-    /* The memory of a part outlives its handle, for as long as the owner that frees it. */
-    handle *keeper = given ? nearest_with_free(given) : NULL;
-    self->part_address = keeper == given ? 0 : given->address;
-    if (open_store(self, keeper) < 0 || run_keeping_hook(declared->keep, self) < 0)
-        return -1;
-    if (given) /* which has the keeper's lock, if that has one */
-        join_trees(self, given);
-    return 0;
-}
-
-int inherit_from_consumed(call *self)
-{
-    handle *given = given_keeper(self);
-    if (!given && !self->declared->makes_handle)
-        return 0;
-    int status = 0;
-    for (size_t i = 0; status == 0 && i < self->use_count; i++) {
-        handle *each = self->used[i];
-        PyObject *store = self->consumed >> i & 1 ? read_field(&each->head, &each->kept) : Py_None;
-        if (store == Py_None)
-            continue;
-        self->kept_handles |= 1u << i;
-        status = store && open_store(self, given ? nearest_with_free(given) : NULL) == 0
-                     ? absorb(self->kept, store)
-                     : -1;
-        Py_XDECREF(store);
-    }
-    if (given)
-        join_trees(self, given);
-    return status;
-}
-
-static int keep_in(call *self, handle *made)
-{
-    PyObject *store = offer_store(made, self->kept);
-    if (store && store != self->kept) { /* a library with its own counts gave one that it had */
-        PyObject *pending = shelter_begin(self->me);
-        shelter_from_signals();
-        if (absorb(store, self->kept) < 0)
-            Py_CLEAR(store);
-        shelter_end(self->me, pending ? pending : PyErr_GetRaisedException());
-    }
-    if (!store)
-        return -1;
-    Py_SETREF(self->kept, store);
-    if (!self->kept_handles || !made->tree || !self->declared->locks)
-        return 0;
-    if (tree_lock_root_of(made->tree, self->me, self->declared->caller) < 0)
-        return -1;
-    join_trees(self, made);
-    unlock_tree(made->tree, self->me, NULL);
-    return 0;
-}
-
-/* ---- Outputs ---- */
 
 static bool is_consumed(const call *self, handle *each)
 {
@@ -205,11 +64,6 @@ static PyObject *choose_class(const call *self, const output *rule, PyObject *po
                                     self->declared->caller, cls));
     shelter_end(self->me, pending ? pending : PyErr_GetRaisedException());
     return cls;
-}
-
-static bool is_new(const output *rule)
-{
-    return rule->kind == RESULT_NEW || rule->kind == RESULT_SELF;
 }
 
 /* Another thread could find a new handle and close it. */
@@ -282,7 +136,7 @@ static void own_outputs(call *self, PyObject *returned, PyObject **values, takin
             note_failure(self);
         } else if (is_new(rule) && values[i] != Py_None) {
             /* A handle that is closed keeps too, since its free may be left for later. */
-            if ((self->kept && keep_in(self, as_handle(values[i])) < 0) ||
+            if ((self->kept && keep_in_result(self, as_handle(values[i])) < 0) ||
                 require_open_owner(self, values[i], &outcomes[i]) < 0)
                 note_failure(self);
         }
@@ -310,7 +164,11 @@ static PyObject *convert_outputs(call *self, PyObject **values, taking *outcomes
             Py_SETREF(values[i], PyObject_CallOneArg(rule->target, values[i]));
         } else if (rule->kind == RESULT_PART || rule->kind == RESULT_RETAINED) {
             Py_SETREF(values[i], make_handle(self, rule, values[i], &outcomes[i]));
-            if (require_open_owner(self, values[i], &outcomes[i]) < 0)
+            /* It may be all that is left of a consumed handle. */
+            bool inherits =
+                self->kept && !declared->makes_handle && values[i] && values[i] != Py_None;
+            if ((inherits && keep_in_result(self, as_handle(values[i])) < 0) ||
+                require_open_owner(self, values[i], &outcomes[i]) < 0)
                 return NULL;
         }
         if (!values[i])
@@ -361,7 +219,7 @@ PyObject *make_result(call *self, PyObject *returned)
     if (is_checked)
         run_check(self, returned);
     if (!self->frame.error) {
-        if (!declared->let_go || run_keeping_hook(declared->let_go, self) == 0)
+        if (!declared->let_go || let_go_of_replaced(self, values) == 0)
             result = convert_outputs(self, values, outcomes);
         if (!result)
             note_failure(self);

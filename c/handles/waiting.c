@@ -187,7 +187,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
     if (raise_errors(&how) < 0)
         return -1;
     if (is_used_only_once(self))
-        return 1;
+        return !has_outside_holder(self, &leaving); /* which a close method may have given it */
     found = survey_tree(self, me);
     bool will_change = found.uses.others || found.uses.views || found.freeing_thread ||
                        !is_open(self) || ++again->tries < (found.arriving ? MOST_TRIES : 3);
@@ -211,6 +211,11 @@ bool begin_consuming(handle *self, thread *me)
         close_owned(self, NULL);
         if (atomic_load(&self->owned_count))
             return false;
+    }
+    /* Or a call may have kept it. */
+    if (has_outside_holder(self, &(departure){0})) {
+        atomic_fetch_and(&self->state, ~(uint64_t)HANDLE_CONSUMED);
+        return false;
     }
     atomic_store(&self->freed_by, me->id);
     return true;

@@ -52,9 +52,9 @@ def in_order(garbage: list[Any]) -> list[Any]:
 
 
 def untangle(handle: _runtime.HandleBase) -> list[_runtime.HandleBase]:
-    """Mark the rings among the handles that a closed one waits for, if nothing else holds it off.
+    """Loosen the first rings among the handles that a closed one waits for, if all those are idle.
 
-    Returns the handles to look at again, with the first to be freed at the end.
+    Returns the handles to look at again.
     """
     waits: dict[int, list[_runtime.HandleBase]] = {}
     found = [handle]
@@ -64,6 +64,12 @@ def untangle(handle: _runtime.HandleBase) -> list[_runtime.HandleBase]:
                 return []
             waits[id(each)] = others
             found += others
-    groups = list(components([handle], lambda each: waits[id(each)]))
-    are_new = [_runtime.join_ring(tuple(group)) for group in groups if len(group) > 1]
-    return [each for group in reversed(groups) for each in group] if any(are_new) else []
+    loosened = []
+    for group in components([handle], lambda each: waits[id(each)]):
+        awaited = {id(other) for each in group for other in waits[id(each)]}
+        # If an owner's keeping made the ring, then the order among the other members still holds.
+        if awaited == set(map(id, group)) and (
+            sum(map(_runtime.stop_keeping, group)) or _runtime.join_ring(tuple(group))
+        ):
+            loosened += group
+    return loosened

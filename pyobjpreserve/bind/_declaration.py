@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -28,8 +28,8 @@ class _Unresolved(Handle):
 _Unresolved.__name__ = "Self (which means nothing outside a class)"
 
 
-# The store, the address of the part that it keeps for, and what _keep returned in this call.
-_Keeper = tuple[Kept, int, int]
+# The store, the part that it keeps for or None, and what _keep returned in this call.
+_Keeper = tuple[Kept, Hashable, int]
 
 
 def _keep(places: list[int], name: str, keeper: _Keeper, *arguments: Any) -> int:
@@ -40,7 +40,7 @@ def _keep(places: list[int], name: str, keeper: _Keeper, *arguments: Any) -> int
                 f"passing copy of a {type(arguments[place]).__name__}: give it bytes or a C array"
             )
     for place in places:
-        keeper[0].keep(arguments[place])
+        keeper[0].keep(keeper[1], arguments[place])
     return Kept.now()
 
 
@@ -48,9 +48,9 @@ def _let_go(roles: list[tuple[int, Argument]], keeper: _Keeper, *arguments: Any)
     kept, part, began = keeper
     for place, role in roles:
         if role.fate == "released":
-            kept.release(id(arguments[place]))
+            kept.release(part, id(arguments[place]))
         else:
-            kept.replace((part, role.slot), id(arguments[place]), began)
+            kept.replace(part, role.slot, id(arguments[place]), began)
 
 
 class Declaration(NamedTuple):

@@ -186,6 +186,24 @@ def test_g14_a_borrow_that_begins_as_a_handle_is_consumed_holds_that_off():
     assert freed == [-1]
 
 
+@isolated(hooks=True)
+def test_g14_a_handle_that_is_kept_just_then_is_not_consumed():
+    class Shared(Locked, threads="shared"):
+        pass
+
+    def consume():
+        with raises(ValueError, "is closed"):
+            item.finish()
+
+    keeper, item = Shared(1), Shared(2)
+    consuming = Paused("consume: prepared", consume)
+    bind.function(lambda *_: None, ..., bind.kept)(keeper, item)
+    consuming.finish()
+    assert freed == []
+    bind.function(lambda *_: None, ..., bind.released)(keeper, item)
+    assert freed == [2]
+
+
 @isolated("find", "of", hooks=True, needs_no_gil=True)
 def test_a_lookup_never_gives_a_handle_that_a_drop_has_closed(lookup):
     class Part(po.Handle):
