@@ -100,8 +100,7 @@ static void finish(handle *self, wrapper_list *next)
     pobj_lock_drop(&self->head.lock);
     if (owner) {
         pobj_lock_take(&owner->head.lock);
-        if ((*self->link_to_self = self->next_sibling))
-            self->next_sibling->link_to_self = self->link_to_self;
+        leave_siblings(self);
         pobj_lock_drop(&owner->head.lock);
         atomic_fetch_sub(&owner->owned_count, 1);
     }
@@ -211,11 +210,13 @@ static POBJ_APART void settle_all(handle *first, wrapper_list *next, closing *ho
     while (next->count || tangled.count) {
         bool is_next = next->count;
         PyObject *wrapper = is_next ? next->items[--next->count] : tangled.items[--tangled.count];
+        this_thread()->settling++;
         if (is_next)
             settle_chain(as_handle(wrapper), next, &tangled, how);
         else if (may_be_on_ring(as_handle(wrapper)))
             untangle(as_handle(wrapper), next);
         Py_DECREF(wrapper);
+        this_thread()->settling--;
     }
     list_drop(next);
     list_drop(&tangled);

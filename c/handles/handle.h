@@ -18,7 +18,7 @@ enum {
     HANDLE_FREED = 1 << 4,     /* that is done */
     HANDLE_ASKED = 1 << 5,     /* an owner has called its close method */
     HANDLE_HELD_OFF = 1 << 6,  /* it is counted in handles_held_off */
-    HANDLE_UNREACHED = 1 << 7, /* by any call or holder, so it keeps none of what it owns */
+    HANDLE_UNREACHED = 1 << 7, /* by any call or open holder: see holders.c */
     HANDLE_CONSUMED = 1 << 8,  /* a call has closed it in order to consume it */
     HANDLE_USE = 1 << 9,
 };
@@ -107,6 +107,20 @@ static inline handle *owner_of(handle *self)
     handle *owner = (handle *)pobj_target(self->owner);
     pobj_lock_drop(&self->head.lock);
     return owner;
+}
+
+/* These two under the owner's lock. */
+static inline void join_siblings(handle *self, handle *owner)
+{
+    if ((self->next_sibling = owner->first_owned))
+        self->next_sibling->link_to_self = &self->next_sibling;
+    *(self->link_to_self = &owner->first_owned) = self;
+}
+
+static inline void leave_siblings(handle *self)
+{
+    if ((*self->link_to_self = self->next_sibling))
+        self->next_sibling->link_to_self = self->link_to_self;
 }
 
 static inline PyObject *kind_item(PyObject *kind, int index)

@@ -4,8 +4,9 @@
  * or RefList in a field. An owner holds what it owns only through bind.kept.
  *
  * A ring is a cycle of idle handles that wait for each other, and for nothing else.
- * _handles/_order.py finds those. It first has each owner on the ring stop keeping what it owns. If
- * a ring remains, it gives the members one number, and they then no longer hold each other.
+ * _handles/_order.py finds those, and marks the members as unreached. An owner with that mark no
+ * longer keeps what it owns. The members of each cycle that remains get one number, and then no
+ * longer hold each other. So a marked handle needs no further search.
  *
  * Any thread may free a holder or remove an edge while another is looking. So the one that looks
  * first counts the handle as held off and has its releases watched. The other first makes its
@@ -126,7 +127,7 @@ bool find_holders(handle *self, size_t most, bool within_ring, wrapper_list *lis
     return asked.has_dropped;
 }
 
-bool is_held_from_outside(handle *self, handle *top, departure *leaving)
+bool is_held_from_outside(handle *self, handle *top, bool top_counts, departure *leaving)
 {
     wrapper_list holders = {0};
     bool found = false;
@@ -134,7 +135,7 @@ bool is_held_from_outside(handle *self, handle *top, departure *leaving)
         leaving->is_likely |= found = find_holders(self, SIZE_MAX, true, &holders);
     for (size_t i = 0; !found && i < holders.count; i++) {
         handle *each = as_handle(holders.items[i]);
-        found = each != top && !is_above(top, each);
+        found = each == top ? top_counts : !is_above(top, each);
         if (found) {
             leaving->is_likely |= atomic_load(&each->state) & HANDLE_DUE;
             leaving->thread = atomic_load(&each->freed_by);
@@ -196,19 +197,10 @@ static bool has_hints(handle *self)
     return found;
 }
 
-static bool owns_only_idle(handle *self)
-{
-    pobj_lock_take(&self->head.lock);
-    handle *each = self->first_owned;
-    while (each && is_idle(atomic_load(&each->state)))
-        each = each->next_sibling;
-    pobj_lock_drop(&self->head.lock);
-    return !each;
-}
-
 bool may_be_on_ring(handle *self)
 {
-    if (!is_idle(atomic_load(&self->state)) || !owns_only_idle(self))
+    uint64_t state = atomic_load(&self->state);
+    if (!is_idle(state) || (state & HANDLE_UNREACHED))
         return false;
     handle *owner = owner_of(self);
     if (owner && is_idle(atomic_load(&owner->state)))
@@ -244,41 +236,74 @@ bool is_held_off(handle *self, bool *by_idle)
 
 /* ---- For _handles/_order.py ---- */
 
-static PyObject *waits_for(PyObject *Py_UNUSED(module), PyObject *wrapper)
+static handle *checked(PyObject *wrapper)
 {
+    return is_handle(wrapper)
+               ? as_handle(wrapper)
+               : (handle *)PyErr_Format(PyExc_TypeError, "a ring is made of handles");
+}
+
+/* Its holders, and up to so many of those that it owns, with None for any that are being dropped.
+ * None in place of the list unless it is an idle handle. */
+static PyObject *waits_for(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *wrapper;
+    Py_ssize_t most = PY_SSIZE_T_MAX;
+    if (!PyArg_ParseTuple(args, "O|n", &wrapper, &most))
+        return NULL;
     if (!is_handle(wrapper) || !is_idle(atomic_load(&as_handle(wrapper)->state)))
         Py_RETURN_NONE;
+    handle *self = as_handle(wrapper);
     wrapper_list list = {0};
-    if (find_holders(as_handle(wrapper), SIZE_MAX, true, &list)) {
-        list_drop(&list);
-        Py_RETURN_NONE; /* a holder that is being dropped is on no ring */
-    }
-    find_owned(as_handle(wrapper), SIZE_MAX, &list);
+    bool has_dropped = find_holders(self, SIZE_MAX, true, &list);
+    size_t holders = list.count;
+    find_owned(self, (size_t)most, &list);
+    size_t owned = atomic_load(&self->owned_count);
+    if (has_dropped || list.count - holders < Py_MIN((size_t)most, owned))
+        list_add(&list, Py_None);
     return list_export(&list);
 }
 
-/* For an idle handle on a ring. Returns whether it may have been keeping some that it owns. */
-static PyObject *stop_keeping(PyObject *Py_UNUSED(module), PyObject *wrapper)
+/* Makes a handle the first of those that its owner lists. */
+static PyObject *put_first(PyObject *Py_UNUSED(module), PyObject *wrapper)
 {
-    if (!is_handle(wrapper))
-        return PyErr_Format(PyExc_TypeError, "a ring is made of handles");
-    handle *self = as_handle(wrapper);
-    uint64_t state = atomic_load(&self->state);
-    while (is_idle(state) && !(state & HANDLE_UNREACHED) && atomic_load(&self->owned_count))
-        if (atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_UNREACHED))
-            Py_RETURN_TRUE;
-    Py_RETURN_FALSE;
+    handle *self = checked(wrapper);
+    if (!self)
+        return NULL;
+    handle *owner = atomic_load(&self->state) & HANDLE_READY ? owner_of(self) : NULL;
+    if (owner) {
+        pobj_lock_take(&owner->head.lock);
+        if (!(atomic_load(&self->state) & HANDLE_FREED)) { /* so it is still in the list */
+            leave_siblings(self);
+            join_siblings(self, owner);
+        }
+        pobj_lock_drop(&owner->head.lock);
+    }
+    Py_RETURN_NONE;
 }
 
-/* Gives a tuple of handles one number, and returns whether they lacked that. */
+/* One that is no longer idle will search again when it is. */
+static PyObject *mark_unreached(PyObject *Py_UNUSED(module), PyObject *wrapper)
+{
+    handle *self = checked(wrapper);
+    if (!self)
+        return NULL;
+    uint64_t state = atomic_load(&self->state);
+    while (is_idle(state) &&
+           !atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_UNREACHED)) {
+    }
+    Py_RETURN_NONE;
+}
+
+/* Gives a tuple of handles one number, unless they have one. */
 static PyObject *join_ring(PyObject *Py_UNUSED(module), PyObject *members)
 {
     static pobj_lock lock;
     static uint64_t last_ring;
     Py_ssize_t count = PyTuple_Check(members) ? PyTuple_GET_SIZE(members) : 0;
     for (Py_ssize_t i = 0; i < count; i++)
-        if (!is_handle(PyTuple_GET_ITEM(members, i)))
-            return PyErr_Format(PyExc_TypeError, "a ring is made of handles");
+        if (!checked(PyTuple_GET_ITEM(members, i)))
+            return NULL;
     bool is_new = false;
     pobj_lock_take(&lock);
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -289,7 +314,7 @@ static PyObject *join_ring(PyObject *Py_UNUSED(module), PyObject *members)
     for (Py_ssize_t i = 0; is_new && i < count; i++)
         atomic_store(&as_handle(PyTuple_GET_ITEM(members, i))->ring, last_ring);
     pobj_lock_drop(&lock);
-    return PyBool_FromLong(is_new);
+    Py_RETURN_NONE;
 }
 
 static PyObject *targets_of(PyObject *Py_UNUSED(module), PyObject *wrapper)
@@ -301,9 +326,7 @@ static PyObject *targets_of(PyObject *Py_UNUSED(module), PyObject *wrapper)
 }
 
 PyMethodDef holder_functions[] = {
-    {"waits_for", waits_for, METH_O, NULL},
-    {"stop_keeping", stop_keeping, METH_O, NULL},
-    {"join_ring", join_ring, METH_O, NULL},
-    {"targets_of", targets_of, METH_O, NULL},
-    {0},
+    {"waits_for", waits_for, METH_VARARGS, NULL},     {"put_first", put_first, METH_O, NULL},
+    {"mark_unreached", mark_unreached, METH_O, NULL}, {"join_ring", join_ring, METH_O, NULL},
+    {"targets_of", targets_of, METH_O, NULL},         {0},
 };

@@ -65,24 +65,23 @@ static PyObject *run_hook(PyObject *hook, const call *self, PyObject *store, han
     return result;
 }
 
-/* The call may have either lock already, both or neither. */
+/* The call may have either lock already, both or neither. A root that is joined to another during
+ * a wait may change the order of the two, so then it begins again. */
 static int join_trees(const call *self, handle *one, handle *other)
 {
-    one = tree_root(one);
-    other = tree_root(other);
-    if (one == other)
-        return 0;
-    handle *first = (uintptr_t)one < (uintptr_t)other ? one : other;
-    handle *second = first == one ? other : one;
-    if (tree_lock_root_of(first, self->me, self->declared->caller) < 0)
-        return -1;
-    int status = tree_lock_root_of(second, self->me, self->declared->caller);
-    if (status == 0) {
-        tree_join(first, second);
-        unlock_tree(second, self->me, NULL);
+    int status = 0;
+    while (status == 0 && (one = tree_root(one)) != (other = tree_root(other))) {
+        handle *first = (uintptr_t)one < (uintptr_t)other ? one : other;
+        handle *second = first == one ? other : one;
+        if ((status = tree_lock(first, self->me, self->declared->caller)) < 1)
+            continue;
+        if ((status = tree_lock(second, self->me, self->declared->caller)) == 1) {
+            tree_join(first, second);
+            unlock_tree(second, self->me, NULL);
+        }
+        unlock_tree(first, self->me, NULL);
     }
-    unlock_tree(first, self->me, NULL);
-    return status;
+    return status < 0 ? -1 : 0;
 }
 
 /* A call on the keeper can reach what it keeps, so the two must have one lock. */

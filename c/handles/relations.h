@@ -81,14 +81,15 @@ typedef struct {
     uint64_t thread; /* that is in its free, or zero */
 } departure;
 
-/* Whether it has a holder that is being dropped, or that is neither `top` nor owned by it. */
-bool is_held_from_outside(handle *self, handle *top, departure *leaving);
+/* Whether it has a holder that is being dropped, or that `top` does not own. That includes `top`
+ * itself only if it counts. */
+bool is_held_from_outside(handle *self, handle *top, bool top_counts, departure *leaving);
 /* Adds the waiting handles that a handle or a container holds. */
 void find_waiting(pobj_object *holder, wrapper_list *list);
 /* For an idle handle: whether another must be freed first. *by_idle says whether that one could in
  * turn be waiting for it. */
 bool is_held_off(handle *self, bool *by_idle);
-/* False if a search for a ring would be in vain. It looks at all that the handle owns and holds. */
+/* False if a search for a ring would be in vain. It looks at all that the handle holds. */
 bool may_be_on_ring(handle *self);
 extern PyMethodDef holder_functions[];
 

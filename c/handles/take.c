@@ -175,9 +175,7 @@ static void open_handle(handle *self, const request *wanted)
     atomic_fetch_add(&owner->owned_count, 1);
     POBJ_PAUSE("handle: about to join its owner");
     pobj_lock_take(&owner->head.lock);
-    if ((self->next_sibling = owner->first_owned))
-        self->next_sibling->link_to_self = &self->next_sibling;
-    *(self->link_to_self = &owner->first_owned) = self;
+    join_siblings(self, owner);
     /* A close of the owner marks it and then reads this list, so one of us sees the other. */
     bool too_late = !is_open(owner);
     atomic_fetch_add(&self->state, ready + (too_late ? HANDLE_CLOSED : HANDLE_USE));

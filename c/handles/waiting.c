@@ -12,6 +12,7 @@ typedef struct {
     use_tally uses;
     size_t arriving; /* owned handles that a drop or a free on another thread is dealing with */
     uint64_t freeing_thread;
+    bool is_stuck; /* on a free that no thread may be about to run */
 } survey;
 
 static survey survey_tree(handle *self, thread *me)
@@ -25,6 +26,7 @@ static survey survey_tree(handle *self, thread *me)
         uint64_t state = atomic_load(&each->state), freeing = atomic_load(&each->freed_by);
         find_owned(each, SIZE_MAX, &all);
         tally_uses(each, me, &found.uses);
+        found.is_stuck |= is_inherited(each) || Py_IsFinalizing() || !is_on_its_thread(each, me);
         if (is_inherited(each) || Py_IsFinalizing() || (state & HANDLE_FREED))
             continue;
         found.arriving += all.count - before < owned;
@@ -39,6 +41,29 @@ static survey survey_tree(handle *self, thread *me)
 
 static bool is_freed(handle *self) { return atomic_load(&self->state) & HANDLE_FREED; }
 
+/* Whether it, or what it owns, has a holder other than those that it owns. */
+static bool is_held(handle *self, bool by_itself_too, departure *leaving)
+{
+    wrapper_list owned = {0};
+    bool found = is_held_from_outside(self, self, by_itself_too, leaving);
+    find_owned(self, SIZE_MAX, &owned);
+    for (size_t i = 0; !found && i < owned.count; i++) {
+        found = is_held_from_outside(as_handle(owned.items[i]), self, by_itself_too, leaving);
+        find_owned(as_handle(owned.items[i]), SIZE_MAX, &owned);
+    }
+    list_drop(&owned);
+    return found;
+}
+
+/* Whether only another thread's work is missing, as between two of the frees that it runs. */
+static bool is_on_its_way(handle *self, thread *me, const survey *found)
+{
+    const use_tally *uses = &found->uses;
+    return found->arriving ||
+           !(uses->views || uses->own || uses->lost || uses->others || found->is_stuck ||
+             me->settling || is_held(self, false, &(departure){0}));
+}
+
 /* Outside any call, the holder of the lock may as well run now what has been left to it. */
 static void catch_up(handle *self, thread *me, closing *how)
 {
@@ -50,10 +75,10 @@ static void catch_up(handle *self, thread *me, closing *how)
 static int await_hand_overs(handle *self, thread *me, closing *how)
 {
     for (double began = pobj_clock(); !me->top && pobj_clock() - began < HAND_OVER_SECONDS;) {
-        bool is_expected = survey_tree(self, me).arriving;
+        survey found = survey_tree(self, me);
         catch_up(self, me, how);
         settle(self, how);
-        if (is_freed(self) || !is_expected)
+        if (is_freed(self) || !is_on_its_way(self, me, &found))
             break;
         if (wait_for_thread(&(obstacle){0}, me, "close") < 0)
             return -1;
@@ -69,7 +94,7 @@ static int await_other_threads(handle *self, thread *me, closing *how)
         begin_look(&other);
         survey found = survey_tree(self, me);
         bool is_busy = found.uses.others || found.freeing_thread ||
-                       (found.arriving && !me->top && ++tries < MOST_TRIES);
+                       (!me->top && is_on_its_way(self, me, &found) && ++tries < MOST_TRIES);
         quiet = is_busy ? 0 : quiet + 1;
         settle(self, how);
         other.ending = found.uses.others ? self : NULL;
@@ -122,19 +147,6 @@ static int refuse(PyObject *error, handle *self, const char *caller, const char 
     return -1;
 }
 
-static bool has_outside_holder(handle *self, departure *leaving)
-{
-    wrapper_list owned = {0};
-    bool found = is_held_from_outside(self, self, leaving);
-    find_owned(self, SIZE_MAX, &owned);
-    for (size_t i = 0; !found && i < owned.count; i++) {
-        found = is_held_from_outside(as_handle(owned.items[i]), self, leaving);
-        find_owned(as_handle(owned.items[i]), SIZE_MAX, &owned);
-    }
-    list_drop(&owned);
-    return found;
-}
-
 static bool is_used_only_once(handle *self)
 {
     return atomic_load(&self->state) / HANDLE_USE == 2 && !atomic_load(&self->owned_count);
@@ -157,13 +169,13 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
     /* A holder that has been dropped can live until another thread's collection ends. */
     uint64_t collector = atomic_load(&mirroring_thread);
     departure leaving = {.is_likely = collector && collector != pobj_thread_id()};
-    if (has_outside_holder(self, &leaving)) {
+    if (is_held(self, true, &leaving)) {
         if (runs_left)
             run_left(tree_take_left(self->tree), true, NULL);
         return may_outwait(&leaving, me, again)
                    ? 0
                    : refuse(PyExc_ValueError, self, caller,
-                            "another handle holds it, or what it owns");
+                            "another handle holds it, or what it owns is held or kept");
     }
     if (is_used_only_once(self))
         return 1;
@@ -187,7 +199,7 @@ int prepare_to_consume(handle *self, thread *me, bool locked, const char *caller
     if (raise_errors(&how) < 0)
         return -1;
     if (is_used_only_once(self))
-        return !has_outside_holder(self, &leaving); /* which a close method may have given it */
+        return !is_held(self, true, &leaving); /* which a close method may have given it */
     found = survey_tree(self, me);
     bool will_change = found.uses.others || found.uses.views || found.freeing_thread ||
                        !is_open(self) || ++again->tries < (found.arriving ? MOST_TRIES : 3);
@@ -213,7 +225,7 @@ bool begin_consuming(handle *self, thread *me)
             return false;
     }
     /* Or a call may have kept it. */
-    if (has_outside_holder(self, &(departure){0})) {
+    if (is_held(self, true, &(departure){0})) {
         atomic_fetch_and(&self->state, ~(uint64_t)HANDLE_CONSUMED);
         return false;
     }

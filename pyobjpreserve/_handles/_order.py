@@ -1,9 +1,13 @@
 """The order in which closed handles are freed, where a search is needed to know it."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .. import _runtime
+from .._runtime import HandleBase
+
+_owner_of = vars(HandleBase)["owner"].__get__  # whatever a subclass calls its owner
 
 
 def components[T](roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> Iterator[list[T]]:
@@ -51,25 +55,57 @@ def in_order(garbage: list[Any]) -> list[Any]:
     return holders_first(garbage, lambda x: [y for y in _runtime.targets_of(x) if id(y) in among])
 
 
-def untangle(handle: _runtime.HandleBase) -> list[_runtime.HandleBase]:
+def _find_waits(handle: HandleBase, *, is_glance: bool) -> dict[int, list[HandleBase]] | None:
+    """Follow the waits from a handle, and return each one's by its id. None unless all are idle.
+
+    A glance looks only at each owner's first child, and ends at the first handle that is busy.
+    """
+    waits: dict[int, list[HandleBase]] = {}
+    awaited_by: dict[int, HandleBase | None] = {id(handle): None}
+    found, busy = [handle], []
+    for each in found:
+        if (others := _runtime.waits_for(each, 1 if is_glance else sys.maxsize)) is None:
+            if is_glance:
+                return None
+            busy.append(each)
+            continue
+        waits[id(each)] = others
+        for other in others:
+            if id(other) not in awaited_by:
+                awaited_by[id(other)] = each
+                found.append(other)
+    if not busy:
+        return waits
+    # Leave a trail to one of them along first children. The middle one is likely to last until half
+    # of them have ended, in whichever order they do, so few searches must look at all the children.
+    each = busy[len(busy) // 2]
+    while (waiter := awaited_by[id(each)]) is not None:
+        if each is not None and _owner_of(each) is waiter:
+            _runtime.put_first(each)
+        each = waiter
+    return None
+
+
+def _loosen(ring: list[HandleBase]) -> None:
+    for each in ring:
+        _runtime.mark_unreached(each)
+    # If an owner's keeping made the ring, the order among the other members still holds.
+    for group in components(ring, lambda each: _runtime.waits_for(each) or ()):
+        if len(group) > 1:
+            _runtime.join_ring(tuple(group))
+
+
+def untangle(handle: HandleBase) -> list[HandleBase]:
     """Loosen the first rings among the handles that a closed one waits for, if all those are idle.
 
     Returns the handles to look at again.
     """
-    waits: dict[int, list[_runtime.HandleBase]] = {}
-    found = [handle]
-    for each in found:
-        if id(each) not in waits:
-            if (others := _runtime.waits_for(each)) is None:
-                return []
-            waits[id(each)] = others
-            found += others
+    waits = _find_waits(handle, is_glance=True) and _find_waits(handle, is_glance=False)
+    if not waits:
+        return []
     loosened = []
     for group in components([handle], lambda each: waits[id(each)]):
-        awaited = {id(other) for each in group for other in waits[id(each)]}
-        # If an owner's keeping made the ring, then the order among the other members still holds.
-        if awaited == set(map(id, group)) and (
-            sum(map(_runtime.stop_keeping, group)) or _runtime.join_ring(tuple(group))
-        ):
+        if {id(other) for each in group for other in waits[id(each)]} == set(map(id, group)):
+            _loosen(group)
             loosened += group
     return loosened

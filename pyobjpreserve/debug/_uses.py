@@ -28,7 +28,7 @@ def _reasons(handle: _runtime.HandleBase) -> Iterator[str]:
         if each is not handle and each._open_address():
             yield f"{whom}, which holds it or is owned by it, and is open"
         for other in _runtime.waits_for(each) or ():
-            if id(other) not in seen:
+            if other is not None and id(other) not in seen:
                 seen.add(id(other))
                 found.append(other)
 

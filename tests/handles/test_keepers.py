@@ -2,6 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
+import random
+import sys
+import threading
+import time
 import weakref
 
 import pytest
@@ -9,6 +14,7 @@ from other_threads import blocked, meanwhile
 
 import pyobjpreserve as po
 from pyobjpreserve import bind
+from pyobjpreserve.testing import race
 
 
 class Buffer:
@@ -64,13 +70,121 @@ def test_the_children_that_an_owner_keeps_still_go_before_what_they_keep(order):
 
 
 @pytest.mark.thread_unsafe(reason="large")
-def test_closing_an_owner_that_keeps_fifty_thousand_children_ends():
-    """A cost that grew with the square would take most of an hour."""
+@pytest.mark.parametrize("shape", ["alone", "a chain", "borrowed", "kept from outside"])
+def test_closing_an_owner_that_keeps_twenty_thousand_children_ends(shape):
+    """A cost that grew with the square would take many minutes."""
+    (Thing, freed), (Other, _) = family(), family()
+    with contextlib.ExitStack() as later, Thing(1) as space:
+        for address in range(2, 20_002):
+            space.add(child := Thing(address, space))
+            if shape == "a chain" and address > 2:
+                Thing.find(address - 1).add(child)
+            elif shape == "borrowed":
+                later.enter_context(child.borrow())
+            elif shape == "kept from outside":
+                later.enter_context(Other(address)).add(child)
+    assert len(freed) == 20_001 and freed[-1] == 1
+
+
+@contextlib.contextmanager
+def ending_a_borrow_up_to(step, handle):
+    """Another thread has a borrow. The result ends that, and stops in the search for a ring."""
+
+    def profile(frame, event, _):
+        if (event, frame.f_code.co_name) == step:
+            sys.setprofile(None)
+            stopped.set()
+            resume.wait()
+
+    @contextlib.contextmanager
+    def borrow():
+        with handle.borrow():
+            yield
+            sys.setprofile(profile)
+
+    stopped, resume = threading.Event(), threading.Event()
+    with meanwhile(borrow()) as leave:
+        try:
+            yield (lambda: (leave.set(), stopped.wait())), resume.set
+        finally:
+            resume.set()
+
+
+def space_with_a_chain(Thing):
+    space = Thing(1)
+    children = {address: Thing(address, space) for address in (3, 5, 2, 4)}
+    for address, child in children.items():
+        space.add(child)
+        if address < 5:
+            child.add(children[address + 1])
+    return space, children[2]
+
+
+@pytest.mark.thread_unsafe(reason="sets a profile function")
+def test_a_search_that_another_has_overtaken_keeps_the_order_of_the_children():
+    def free(address):
+        freed.append(address)
+        if address == 2:
+            resume()
+            stack.close()  # so the other search ends while the rest are still to be freed
+
+    freed, (Thing, _) = [], family(free=free, threads="shared")
+    space, first = space_with_a_chain(Thing)
+    with contextlib.ExitStack() as stack:
+        end_borrow, resume = stack.enter_context(ending_a_borrow_up_to(("call", "_loosen"), first))
+        space.close()
+        end_borrow()
+        space.close(wait=True)
+    assert freed == [2, 3, 4, 5, 1]
+
+
+@pytest.mark.thread_unsafe(reason="sets a profile function")
+def test_close_can_wait_for_the_frees_that_another_threads_search_has_allowed():
+    Thing, freed = family()
+    space, first = space_with_a_chain(Thing)
+    with ending_a_borrow_up_to(("return", "untangle"), first) as (end_borrow, resume):
+        space.close()
+        end_borrow()
+        (timer := threading.Timer(0.01, resume)).start()
+        space.close(wait=True)
+        assert freed == [2, 3, 4, 5, 1]
+        timer.join()
+
+
+def test_an_owner_that_keeps_its_own_child_is_not_consumed():
     Thing, freed = family()
     with Thing(1) as space:
-        for address in range(2, 50_002):
-            space.add(Thing(address, space))
-    assert len(freed) == 50_001 and freed[-1] == 1
+        space.add(child := Thing(2, space))
+        with pytest.raises(ValueError, match="what it owns is held or kept"):
+            bind.function(nothing, bind.consumed)(space)
+        assert not child.closed and freed == []
+
+
+def test_calls_that_join_locks_beside_calls_on_two_trees_find_no_ring():
+    def work(chance):
+        for things in rounds:
+            barrier.wait()
+            for _ in range(4):
+                first, second = sorted(chance.sample(range(8), 2))
+                chance.choice(calls)(things[first], things[second])
+
+    def guarded(seed):
+        try:
+            work(random.Random(seed))
+        except threading.BrokenBarrierError:
+            pass
+        except RuntimeError:
+            barrier.abort()
+            raise
+
+    (Thing, _), barrier = family(), threading.Barrier(4)
+    calls = (
+        bind.function(lambda *_: time.sleep(1e-5)),
+        bind.function(nothing, ..., bind.kept, lock=False),
+    )
+    rounds = [[Thing(8 * number + i) for i in range(8)] for number in range(1, 500)]
+    race(*[functools.partial(guarded, seed) for seed in range(4)])
+    assert not barrier.broken
 
 
 def test_each_new_handle_of_a_call_keeps_for_itself():
