@@ -53,9 +53,9 @@ POBJ_COLD void report_error(closing *how, PyObject *error, PyObject *culprit)
 }
 
 /* `subject` is the handle, or the pointer if that has none. */
-static void call_free(PyObject *kind, PyObject *pointer, PyObject *subject, closing *how)
+static void call_free(PyObject *kind, PyObject *pointer, PyObject *subject, thread *me,
+                      closing *how)
 {
-    thread *me = this_thread();
     PyObject *pending = shelter_begin(me);
     if (kind_item(kind, KIND_FREE_IS_FOREIGN) != Py_True)
         shelter_from_signals();
@@ -71,7 +71,7 @@ static void call_free(PyObject *kind, PyObject *pointer, PyObject *subject, clos
 void free_loose(PyObject *kind, PyObject *pointer)
 {
     if (kind_item(kind, KIND_FREE) != Py_None)
-        call_free(kind, pointer, pointer, NULL);
+        call_free(kind, pointer, pointer, this_thread(), NULL);
 }
 
 /* A child of fork() leaves its parent's pointers alone, unless it is told to close them. */
@@ -185,7 +185,7 @@ static bool carry_out(handle *self, bool locked, wrapper_list *next, closing *ho
      */
     atomic_store_explicit(&self->freed_by, me->id, memory_order_release);
     closing *asker = atomic_load(&self->closed_epoch) ? how : NULL; /* of this very free */
-    call_free(self->kind, self->pointer, wrapper_of(self), asker);
+    call_free(self->kind, self->pointer, wrapper_of(self), me, asker);
     finish(self, next); /* which can run finalizers, and they may lock the tree too */
     me->top = inside.outer;
     if (takes_hold) /* before any other code runs, since no frame lists the hold now */

@@ -21,6 +21,20 @@ static int handle_init(PyObject *wrapper, PyObject *args, PyObject *kwargs)
     return handle_of(wrapper) ? take_pointer(wrapper, pointer, owner, 0, &(taking){0}) : -1;
 }
 
+/* The call of a class that has no __new__ or __init__ of its own, with no tuple of arguments. */
+static PyObject *construct(PyObject *object, PyObject *const *args, size_t flagged, PyObject *names)
+{
+    PyTypeObject *cls = (PyTypeObject *)object;
+    Py_ssize_t count = PyVectorcall_NARGS(flagged);
+    if (names || count < 1 || count > 2 || cls->tp_init != handle_init ||
+        cls->tp_new != Wrapper_Type.tp_new)
+        return call_as_usual(object, args, count, names);
+    PyObject *self = wrapper_create(cls), *owner = count > 1 ? args[1] : Py_None;
+    if (self && (!handle_of(self) || take_pointer(self, args[0], owner, 0, &(taking){0}) < 0))
+        Py_CLEAR(self);
+    return self;
+}
+
 static PyObject *of_method(PyObject *cls, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
     static char *keywords[] = {"pointer", "owner", "steal", NULL};
@@ -222,6 +236,8 @@ static PyObject *prepare_handle_class(PyObject *Py_UNUSED(module), PyObject *cls
         return PyErr_Format(PyExc_TypeError, "%R is not a subclass of Handle", cls);
     prepare_class((PyTypeObject *)cls);
     shorten_construction((PyTypeObject *)cls);
+    if (Py_IS_TYPE(cls, &PyType_Type) && ((PyTypeObject *)cls)->tp_init == handle_init)
+        ((PyTypeObject *)cls)->tp_vectorcall = construct;
     Py_RETURN_NONE;
 }
 
