@@ -210,13 +210,11 @@ static POBJ_APART void settle_all(handle *first, wrapper_list *next, closing *ho
     while (next->count || tangled.count) {
         bool is_next = next->count;
         PyObject *wrapper = is_next ? next->items[--next->count] : tangled.items[--tangled.count];
-        this_thread()->settling++;
         if (is_next)
             settle_chain(as_handle(wrapper), next, &tangled, how);
         else if (may_be_on_ring(as_handle(wrapper)))
             untangle(as_handle(wrapper), next);
         Py_DECREF(wrapper);
-        this_thread()->settling--;
     }
     list_drop(next);
     list_drop(&tangled);

@@ -18,9 +18,10 @@ enum {
     HANDLE_FREED = 1 << 4,     /* that is done */
     HANDLE_ASKED = 1 << 5,     /* an owner has called its close method */
     HANDLE_HELD_OFF = 1 << 6,  /* it is counted in handles_held_off */
-    HANDLE_UNREACHED = 1 << 7, /* by any call or open holder: see holders.c */
+    HANDLE_UNREACHED = 1 << 7, /* by any call or open holder: see rings.c */
     HANDLE_CONSUMED = 1 << 8,  /* a call has closed it in order to consume it */
-    HANDLE_USE = 1 << 9,
+    HANDLE_SEARCHED = 1 << 9,  /* no ring through it is left to be found */
+    HANDLE_USE = 1 << 10,
 };
 
 /* The items of a class's __handle__ tuple: see _handles/_handle.py. */
@@ -65,7 +66,7 @@ typedef struct handle {
 
     _Atomic uint32_t closed_epoch; /* in which close() closed it, or zero */
     _Atomic uint64_t freed_by;     /* the thread that has begun its free, or zero */
-    _Atomic uint64_t ring;         /* see holders.c */
+    _Atomic uint64_t ring;         /* see rings.c */
     _Atomic(PyObject *) last_call; /* the name of a declared function, which is never freed */
     _Atomic size_t owned_count;
     struct handle *next_left;     /* while it is due and left to another thread */

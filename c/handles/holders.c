@@ -2,11 +2,7 @@
  *
  * They are those that it owns, and its holders: the handles that have it in a field, or in a RefSet
  * or RefList in a field. An owner holds what it owns only through bind.kept.
- *
- * A ring is a cycle of idle handles that wait for each other, and for nothing else.
- * _handles/_order.py finds those, and marks the members as unreached. An owner with that mark no
- * longer keeps what it owns. The members of each cycle that remains get one number, and then no
- * longer hold each other. So a marked handle needs no further search.
+ * Handles that wait for each other are let go by rings.c.
  *
  * Any thread may free a holder or remove an edge while another is looking. So the one that looks
  * first counts the handle as held off and has its releases watched. The other first makes its
@@ -200,10 +196,12 @@ static bool has_hints(handle *self)
 bool may_be_on_ring(handle *self)
 {
     uint64_t state = atomic_load(&self->state);
-    if (!is_idle(state) || (state & HANDLE_UNREACHED))
+    if (!is_idle(state) || (state & HANDLE_SEARCHED))
         return false;
     handle *owner = owner_of(self);
-    if (owner && is_idle(atomic_load(&owner->state)))
+    /* An owner is asked after each of its children, and a search can end sooner than the look
+     * below. */
+    if (atomic_load(&self->owned_count) || (owner && is_idle(atomic_load(&owner->state))))
         return true;
     wrapper_list waiting = {0};
     find_waiting(&self->head, &waiting);
@@ -236,87 +234,6 @@ bool is_held_off(handle *self, bool *by_idle)
 
 /* ---- For _handles/_order.py ---- */
 
-static handle *checked(PyObject *wrapper)
-{
-    return is_handle(wrapper)
-               ? as_handle(wrapper)
-               : (handle *)PyErr_Format(PyExc_TypeError, "a ring is made of handles");
-}
-
-/* Its holders, and up to so many of those that it owns, with None for any that are being dropped.
- * None in place of the list unless it is an idle handle. */
-static PyObject *waits_for(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *wrapper;
-    Py_ssize_t most = PY_SSIZE_T_MAX;
-    if (!PyArg_ParseTuple(args, "O|n", &wrapper, &most))
-        return NULL;
-    if (!is_handle(wrapper) || !is_idle(atomic_load(&as_handle(wrapper)->state)))
-        Py_RETURN_NONE;
-    handle *self = as_handle(wrapper);
-    wrapper_list list = {0};
-    bool has_dropped = find_holders(self, SIZE_MAX, true, &list);
-    size_t holders = list.count;
-    find_owned(self, (size_t)most, &list);
-    size_t owned = atomic_load(&self->owned_count);
-    if (has_dropped || list.count - holders < Py_MIN((size_t)most, owned))
-        list_add(&list, Py_None);
-    return list_export(&list);
-}
-
-/* Makes a handle the first of those that its owner lists. */
-static PyObject *put_first(PyObject *Py_UNUSED(module), PyObject *wrapper)
-{
-    handle *self = checked(wrapper);
-    if (!self)
-        return NULL;
-    handle *owner = atomic_load(&self->state) & HANDLE_READY ? owner_of(self) : NULL;
-    if (owner) {
-        pobj_lock_take(&owner->head.lock);
-        if (!(atomic_load(&self->state) & HANDLE_FREED)) { /* so it is still in the list */
-            leave_siblings(self);
-            join_siblings(self, owner);
-        }
-        pobj_lock_drop(&owner->head.lock);
-    }
-    Py_RETURN_NONE;
-}
-
-/* One that is no longer idle will search again when it is. */
-static PyObject *mark_unreached(PyObject *Py_UNUSED(module), PyObject *wrapper)
-{
-    handle *self = checked(wrapper);
-    if (!self)
-        return NULL;
-    uint64_t state = atomic_load(&self->state);
-    while (is_idle(state) &&
-           !atomic_compare_exchange_weak(&self->state, &state, state | HANDLE_UNREACHED)) {
-    }
-    Py_RETURN_NONE;
-}
-
-/* Gives a tuple of handles one number, unless they have one. */
-static PyObject *join_ring(PyObject *Py_UNUSED(module), PyObject *members)
-{
-    static pobj_lock lock;
-    static uint64_t last_ring;
-    Py_ssize_t count = PyTuple_Check(members) ? PyTuple_GET_SIZE(members) : 0;
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!checked(PyTuple_GET_ITEM(members, i)))
-            return NULL;
-    bool is_new = false;
-    pobj_lock_take(&lock);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        uint64_t ring = atomic_load(&as_handle(PyTuple_GET_ITEM(members, i))->ring);
-        is_new |= !ring || ring != atomic_load(&as_handle(PyTuple_GET_ITEM(members, 0))->ring);
-    }
-    last_ring += is_new;
-    for (Py_ssize_t i = 0; is_new && i < count; i++)
-        atomic_store(&as_handle(PyTuple_GET_ITEM(members, i))->ring, last_ring);
-    pobj_lock_drop(&lock);
-    Py_RETURN_NONE;
-}
-
 static PyObject *targets_of(PyObject *Py_UNUSED(module), PyObject *wrapper)
 {
     wrapper_list list = {0};
@@ -325,8 +242,4 @@ static PyObject *targets_of(PyObject *Py_UNUSED(module), PyObject *wrapper)
     return list_export(&list);
 }
 
-PyMethodDef holder_functions[] = {
-    {"waits_for", waits_for, METH_VARARGS, NULL},     {"put_first", put_first, METH_O, NULL},
-    {"mark_unreached", mark_unreached, METH_O, NULL}, {"join_ring", join_ring, METH_O, NULL},
-    {"targets_of", targets_of, METH_O, NULL},         {0},
-};
+PyMethodDef holder_functions[] = {{"targets_of", targets_of, METH_O, NULL}, {0}};

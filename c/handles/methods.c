@@ -284,7 +284,7 @@ int handles_export(PyObject *module)
 {
     PyTypeObject *types[] = {&HandleBase_Type, &Borrow_Type,   &View_Type,
                              &Tether_Type,     &Function_Type, &Callback_Type};
-    PyMethodDef *groups[] = {functions, holder_functions, borrow_functions, garbage_functions,
-                             declared_functions};
+    PyMethodDef *groups[] = {functions,        holder_functions,  ring_functions,
+                             borrow_functions, garbage_functions, declared_functions};
     return add_to_module(module, types, Py_ARRAY_LENGTH(types), groups, Py_ARRAY_LENGTH(groups));
 }

@@ -93,4 +93,8 @@ bool is_held_off(handle *self, bool *by_idle);
 bool may_be_on_ring(handle *self);
 extern PyMethodDef holder_functions[];
 
+/* ---- rings.c ---- */
+
+extern PyMethodDef ring_functions[];
+
 #endif

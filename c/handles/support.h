@@ -30,7 +30,6 @@ typedef struct {
     bool is_main; /* it runs Python's signal handlers */
     unsigned shelters;
     unsigned unlisted; /* the closes and results that have uses which no frame lists */
-    unsigned settling; /* the lists of handles to free that it is working through */
 } thread;
 
 thread *this_thread(void);

@@ -55,13 +55,30 @@ static bool is_held(handle *self, bool by_itself_too, departure *leaving)
     return found;
 }
 
-/* Whether only another thread's work is missing, as between two of the frees that it runs. */
-static bool is_on_its_way(handle *self, thread *me, const survey *found)
+/* Children first. */
+static void settle_tree(handle *self, closing *how)
+{
+    wrapper_list all = {0};
+    list_add(&all, wrapper_of(self));
+    for (size_t i = 0; i < all.count; i++)
+        find_owned(as_handle(all.items[i]), SIZE_MAX, &all);
+    for (size_t i = all.count; i--;)
+        settle(as_handle(all.items[i]), how);
+    list_drop(&all);
+}
+
+/* False if something lasting holds off the free. Otherwise a thread has yet to get round to it, as
+ * between two frees. That may be this thread, further up its stack, so this does what it can. */
+static bool hurry_along(handle *self, const survey *found, closing *how)
 {
     const use_tally *uses = &found->uses;
-    return found->arriving ||
-           !(uses->views || uses->own || uses->lost || uses->others || found->is_stuck ||
-             me->settling || is_held(self, false, &(departure){0}));
+    if (found->arriving)
+        return true;
+    if (uses->views || uses->own || uses->lost || uses->others || found->is_stuck ||
+        is_held(self, false, &(departure){0}))
+        return false;
+    settle_tree(self, how);
+    return true;
 }
 
 /* Outside any call, the holder of the lock may as well run now what has been left to it. */
@@ -78,7 +95,7 @@ static int await_hand_overs(handle *self, thread *me, closing *how)
         survey found = survey_tree(self, me);
         catch_up(self, me, how);
         settle(self, how);
-        if (is_freed(self) || !is_on_its_way(self, me, &found))
+        if (is_freed(self) || !hurry_along(self, &found, how) || is_freed(self))
             break;
         if (wait_for_thread(&(obstacle){0}, me, "close") < 0)
             return -1;
@@ -94,7 +111,7 @@ static int await_other_threads(handle *self, thread *me, closing *how)
         begin_look(&other);
         survey found = survey_tree(self, me);
         bool is_busy = found.uses.others || found.freeing_thread ||
-                       (!me->top && is_on_its_way(self, me, &found) && ++tries < MOST_TRIES);
+                       (!me->top && hurry_along(self, &found, how) && ++tries < MOST_TRIES);
         quiet = is_busy ? 0 : quiet + 1;
         settle(self, how);
         other.ending = found.uses.others ? self : NULL;

@@ -58,13 +58,13 @@ def in_order(garbage: list[Any]) -> list[Any]:
 def _find_waits(handle: HandleBase, *, is_glance: bool) -> dict[int, list[HandleBase]] | None:
     """Follow the waits from a handle, and return each one's by its id. None unless all are idle.
 
-    A glance looks only at each owner's first child, and ends at the first handle that is busy.
+    A glance looks only at a few of each one's holders and children, and ends at the first busy one.
     """
     waits: dict[int, list[HandleBase]] = {}
     awaited_by: dict[int, HandleBase | None] = {id(handle): None}
     found, busy = [handle], []
     for each in found:
-        if (others := _runtime.waits_for(each, 1 if is_glance else sys.maxsize)) is None:
+        if (others := _runtime.waits_for(each, 4 if is_glance else sys.maxsize)) is None:
             if is_glance:
                 return None
             busy.append(each)
@@ -87,12 +87,14 @@ def _find_waits(handle: HandleBase, *, is_glance: bool) -> dict[int, list[Handle
 
 
 def _loosen(ring: list[HandleBase]) -> None:
-    for each in ring:
-        _runtime.mark_unreached(each)
+    is_whole = sum(map(_runtime.mark_unreached, ring)) == len(ring)
     # If an owner's keeping made the ring, the order among the other members still holds.
     for group in components(ring, lambda each: _runtime.waits_for(each) or ()):
         if len(group) > 1:
             _runtime.join_ring(tuple(group))
+    if is_whole:  # else a call has begun on a member, and may have hidden a cycle
+        for each in ring:
+            _runtime.mark_searched(each)
 
 
 def untangle(handle: HandleBase) -> list[HandleBase]:
