@@ -20,7 +20,8 @@ _Atomic uint64_t mirroring_thread;
 static _Atomic bool busy; /* in the callback, which Python code could also call */
 
 static struct {
-    bool whole; /* the mirror that stands, or stood last */
+    bool whole;        /* the mirror that stands, or stood last */
+    bool is_whole_due; /* and CPython will not begin one by itself */
     unsigned young_in_a_row;
     size_t garbage, survivors; /* of the last collection */
     size_t survivors_of_whole;
@@ -70,6 +71,24 @@ static void begin(bool full)
 
 #endif
 
+static int collect_if_due(void *Py_UNUSED(arg))
+{
+    if (past.is_whole_due)
+        PyGC_Collect();
+    return 0;
+}
+
+/* The main thread is asked first, since a collection elsewhere would make its gc.collect() return
+ * at once. If it has not answered by the next time, it is blocked, and the drain thread steps in.
+ */
+static void ask_for_whole(bool is_due)
+{
+    if (is_due && !past.is_whole_due)
+        Py_AddPendingCall(collect_if_due, NULL);
+    drain_collect_soon(is_due && past.is_whole_due);
+    past.is_whole_due = is_due;
+}
+
 static void end(void)
 {
     collection_is_ending();
@@ -85,7 +104,7 @@ static void end(void)
 #else
     bool incremental = false;
 #endif
-    drain_collect_soon(incremental && old_have_doubled());
+    ask_for_whole(incremental && old_have_doubled());
 }
 
 static PyObject *on_collection(PyObject *Py_UNUSED(self), PyObject *args)

@@ -111,15 +111,42 @@ def test_two_threads_do_not_outrun_the_collector():
         assert run_threads(2, cycle, 1_500_000) < 1_500_000
 
 
-@isolated()
-def test_automatic_collections_free_cycles_that_grew_old_first():
+@isolated("main", "another, while main is blocked")
+def test_automatic_collections_free_cycles_that_grew_old_first(thread):
+    def work():
+        for _ in range(30):
+            batch = [cycle() for _ in range(20_000)]
+            counts.append(po.live_count())
+        batch.clear()
+
+    counts = []
     gc.enable()
-    peak = 0
-    for _ in range(30):
-        batch = [cycle() for _ in range(20_000)]
-        peak = max(peak, po.live_count())
-    assert peak < 600_000
-    batch.clear()
+    if thread == "main":
+        work()
+    else:
+        (worker := threading.Thread(target=work)).start()
+        worker.join()
+    assert len(counts) == 30 and max(counts) < 600_000
+
+
+@isolated()
+def test_a_program_with_one_thread_has_no_collection_on_another():
+    """That would make its own gc.collect() return at once."""
+
+    class Witness:
+        def __del__(self):
+            threads.add(threading.get_ident())
+
+    threads, heap = set(), []
+    gc.enable()
+    for _ in range(40):
+        old = cycle()
+        old.witness = Witness()
+        heap += [cycle() for _ in range(2000)]
+        time.sleep(0.003)  # in which another thread could collect
+    gc.collect()
+    assert threads == {threading.get_ident()}
+    heap.clear()
 
 
 @isolated()
