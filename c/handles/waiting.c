@@ -41,16 +41,24 @@ static survey survey_tree(handle *self, thread *me)
 
 static bool is_freed(handle *self) { return atomic_load(&self->state) & HANDLE_FREED; }
 
+/* Fills an empty list with all that a handle owns, at any depth, each after its owner. */
+static void find_all_owned(handle *self, wrapper_list *list)
+{
+    find_owned(self, SIZE_MAX, list);
+    for (size_t i = 0; i < list->count; i++)
+        find_owned(as_handle(list->items[i]), SIZE_MAX, list);
+}
+
 /* Whether it, or what it owns, has a holder other than those that it owns. */
 static bool is_held(handle *self, bool by_itself_too, departure *leaving)
 {
+    if (is_held_from_outside(self, self, by_itself_too, leaving))
+        return true;
     wrapper_list owned = {0};
-    bool found = is_held_from_outside(self, self, by_itself_too, leaving);
-    find_owned(self, SIZE_MAX, &owned);
-    for (size_t i = 0; !found && i < owned.count; i++) {
+    bool found = false;
+    find_all_owned(self, &owned);
+    for (size_t i = 0; !found && i < owned.count; i++)
         found = is_held_from_outside(as_handle(owned.items[i]), self, by_itself_too, leaving);
-        find_owned(as_handle(owned.items[i]), SIZE_MAX, &owned);
-    }
     list_drop(&owned);
     return found;
 }
@@ -58,13 +66,12 @@ static bool is_held(handle *self, bool by_itself_too, departure *leaving)
 /* Children first. */
 static void settle_tree(handle *self, closing *how)
 {
-    wrapper_list all = {0};
-    list_add(&all, wrapper_of(self));
-    for (size_t i = 0; i < all.count; i++)
-        find_owned(as_handle(all.items[i]), SIZE_MAX, &all);
-    for (size_t i = all.count; i--;)
-        settle(as_handle(all.items[i]), how);
-    list_drop(&all);
+    wrapper_list owned = {0};
+    find_all_owned(self, &owned);
+    for (size_t i = owned.count; i--;)
+        settle(as_handle(owned.items[i]), how);
+    settle(self, how);
+    list_drop(&owned);
 }
 
 /* False if something lasting holds off the free. Otherwise a thread has yet to get round to it, as

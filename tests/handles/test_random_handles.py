@@ -1,11 +1,10 @@
 """Random programs against a model of G13: owners, containers, borrows, garbage and revivals."""
 
 import gc
-import os
-import random
 from dataclasses import dataclass, field
 
 import pytest
+from random_programs import reach, run_programs
 
 import pyobjpreserve as po
 
@@ -33,15 +32,8 @@ class Model:
         return [each for each in (self.owner, self.item, self.attribute, *self.items) if each]
 
 
-def reach(start, successors):
-    found = list(start)
-    for each in found:
-        found += [other for other in successors(each) if other not in found]
-    return found
-
-
 class Program:
-    """Each public method is a step. The model knows a handle only by way of the names."""
+    """STEPS names its steps. The model knows a handle only by way of the names."""
 
     def __init__(self, chance):
         self.chance, self.all, self.names, self.borrows, self.faults = chance, [], {}, [], []
@@ -146,6 +138,14 @@ class Program:
             assert thing.closed == model.closed
             assert model.closed or self.Thing.find(model.address) is thing
 
+    def step(self, name):
+        getattr(self, name)()
+
+    def check_the_end(self):
+        while gc.collect() or self.names:
+            self.names.clear()
+        assert not self.faults and all(each.freed for each in self.all)
+
 
 STEPS = ["create", "link"] * 4 + ["drop"] * 2 + ["close", "unlink", "borrow", "end_borrow"]
 STEPS += ["collect", "lease"]
@@ -154,21 +154,4 @@ STEPS += ["collect", "lease"]
 @pytest.mark.thread_unsafe(reason="drives the collector")
 @pytest.mark.iterations(1)
 def test_g13_random_programs_free_each_handle_once_whole_in_order_and_as_soon_as_they_can():
-    gc.freeze()  # so that each collection is quick
-    try:
-        for seed in range(int(os.environ.get("POBJ_SEEDS", "60"))):
-            program, history = Program(chance := random.Random(seed)), []
-            for _ in range(70):
-                history.append(chance.choice(STEPS))
-                getattr(program, history[-1])()
-                program.check()
-            while program.borrows:
-                program.end_borrow()
-            while gc.collect() or program.names:
-                program.names.clear()
-            assert not program.faults and all(each.freed for each in program.all)
-    except AssertionError as error:
-        error.add_note(f"seed {seed}, after {history}")
-        raise
-    finally:
-        gc.unfreeze()
+    run_programs(Program, STEPS)

@@ -2,14 +2,12 @@
 
 import contextlib
 import gc
-import os
-import random
 import weakref
 from dataclasses import dataclass, field
 from typing import Self
 
 import pytest
-from test_random_handles import reach
+from random_programs import reach, run_programs
 
 import pyobjpreserve as po
 from pyobjpreserve import bind
@@ -88,7 +86,7 @@ class Library:
 
 
 class Program:
-    """Each public method is a step."""
+    """STEPS names its steps."""
 
     def __init__(self, chance):
         self.chance, self.lib, self.names, self.borrows = chance, Library(), {}, []
@@ -177,6 +175,15 @@ class Program:
         still_open = [each for each in unfreed if self.Thing.find(each.address)]
         assert set(unfreed) <= set(reach(still_open + self._in_use(), Struct.points_to))
 
+    def step(self, name):
+        with contextlib.suppress(IndexError):  # there is nothing to choose from
+            getattr(self, name)()
+
+    def check_the_end(self):
+        self.names.clear()
+        gc.collect()
+        assert not self.lib.faults and not self.lib.unfreed()
+
 
 STEPS = ["create"] * 4 + ["add", "close"] * 2 + ["create_with", "add_to", "add_own_child"]
 STEPS += ["discard", "set_buffer", "resize", "borrow", "end_borrow", "drop", "collect"]
@@ -185,22 +192,4 @@ STEPS += ["discard", "set_buffer", "resize", "borrow", "end_borrow", "drop", "co
 @pytest.mark.thread_unsafe(reason="drives the collector")
 @pytest.mark.iterations(1)
 def test_g14_nothing_is_freed_while_the_library_can_reach_it_and_the_rest_is_at_once():
-    gc.freeze()  # so that each collection is quick
-    try:
-        for seed in range(int(os.environ.get("POBJ_SEEDS", "60"))):
-            program, history = Program(chance := random.Random(seed)), []
-            for _ in range(70):
-                history.append(chance.choice(STEPS))
-                with contextlib.suppress(IndexError):  # there is nothing to choose from
-                    getattr(program, history[-1])()
-                program.check()
-            while program.borrows:
-                program.end_borrow()
-            program.names.clear()
-            gc.collect()
-            assert not program.lib.faults and not program.lib.unfreed()
-    except AssertionError as error:
-        error.add_note(f"seed {seed}, after {history}")
-        raise
-    finally:
-        gc.unfreeze()
+    run_programs(Program, STEPS)
